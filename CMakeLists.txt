@@ -1,0 +1,82 @@
+cmake_minimum_required(VERSION 3.25)
+project(burnish VERSION 0.1.0 LANGUAGES CXX)
+
+option(BURNISH_PYTHON "Build the Python package" ON)
+option(BURNISH_TESTS "Build the C++ tests" ON)
+option(BURNISH_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  unset(CMAKE_CXX_COMPILER_LAUNCHER CACHE)
+endif()
+
+add_library(burnish_warnings INTERFACE)
+target_compile_options(burnish_warnings INTERFACE
+  -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${BURNISH_WERROR}>:-Werror>
+  # g++ 12 reports these inside std::string, std::vector and std::variant, where they do not apply.
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-maybe-uninitialized -Wno-array-bounds -Wno-stringop-overflow>)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy)
+find_program(FLATC flatc REQUIRED)
+include(cmake/cuda_headers.cmake)
+include(cmake/embed.cmake)
+
+set(generated ${PROJECT_BINARY_DIR}/generated)
+add_custom_command(
+  OUTPUT ${generated}/engine_generated.h
+  COMMAND ${FLATC} --cpp --scoped-enums -o ${generated} ${PROJECT_SOURCE_DIR}/src/builder/engine.fbs
+  DEPENDS src/builder/engine.fbs)
+file(GLOB device_headers CONFIGURE_DEPENDS src/cuda/kernels/*.cuh)
+burnish_embed(${generated}/device_headers.inc ${device_headers})
+
+# The tests link these objects to reach the internals. The library exports the public API alone.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(burnish_objects OBJECT ${sources}
+  ${generated}/engine_generated.h ${generated}/device_headers.inc)
+target_include_directories(burnish_objects PUBLIC include src)
+target_include_directories(burnish_objects SYSTEM PRIVATE ${generated} ${BURNISH_CUDA_INCLUDES})
+target_link_libraries(burnish_objects
+  PUBLIC fmt::fmt PkgConfig::highway Threads::Threads ${CMAKE_DL_LIBS}
+  PRIVATE burnish_warnings)
+set_source_files_properties(src/api/engine.cpp PROPERTIES
+  COMPILE_DEFINITIONS BURNISH_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(src/core/dtype.cpp src/cpu/simd.cpp PROPERTIES COMPILE_OPTIONS -O3)
+# This file takes minutes to optimize and spends its time inside cuDNN.
+set_source_files_properties(src/cuda/cudnn_graph.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+add_library(burnish SHARED)
+add_library(burnish::burnish ALIAS burnish)
+target_link_libraries(burnish PRIVATE burnish_objects)
+target_include_directories(burnish PUBLIC include)
+set_target_properties(burnish PROPERTIES INSTALL_RPATH "$ORIGIN")
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(burnish_cli ${cli_sources})
+target_link_libraries(burnish_cli PRIVATE burnish fmt::fmt burnish_warnings)
+set_target_properties(burnish_cli PROPERTIES OUTPUT_NAME burnish INSTALL_RPATH "$ORIGIN/../lib")
+
+install(TARGETS burnish LIBRARY DESTINATION lib)
+install(TARGETS burnish_cli RUNTIME DESTINATION bin)
+install(DIRECTORY include/burnish DESTINATION include)
+
+if(BURNISH_PYTHON)
+  add_subdirectory(python)
+endif()
+if(BURNISH_TESTS)
+  add_subdirectory(tests/cpp)
+endif()

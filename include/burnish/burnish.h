@@ -1,0 +1,10 @@
+// The whole public API.
+#pragma once
+
+#include "burnish/benchmark.h"
+#include "burnish/engine.h"
+#include "burnish/error.h"
+#include "burnish/network.h"
+#include "burnish/options.h"
+#include "burnish/tensor.h"
+#include "burnish/tensor_file.h"

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "burnish/export.h"
+#include "burnish/tensor.h"
+
+namespace burnish {
+
+enum class Precision : std::uint8_t {
+  model,  ///< The model's own types, without TF32.
+  fp32,
+  tf32,
+  fp16,
+  bf16,
+};
+
+BURNISH_API std::string to_string(Precision precision);
+BURNISH_API Precision parse_precision(std::string_view name);
+
+/// An engine is right for every shape from `min` to `max`, and tuned at `opt`.
+struct ShapeRange {
+  Shape min{};
+  Shape opt{};
+  Shape max{};
+};
+
+/// Ranges by input name. An input that is left out accepts whatever the model accepts.
+using Profile = std::map<std::string, ShapeRange>;
+
+enum class LogLevel : std::uint8_t { debug, info, warning };
+using LogCallback = std::function<void(LogLevel, const std::string&)>;
+
+struct Progress {
+  std::string phase{};
+  std::size_t done = 0;
+  std::size_t total = 0;
+};
+
+/// Called on the building thread, never while something is being timed. It may throw to stop.
+using ProgressCallback = std::function<void(const Progress&)>;
+
+/// Reports to standard error, once the work has lasted long enough to be worth reporting.
+BURNISH_API ProgressCallback console_progress();
+
+/// What to do when an engine holds no tuning for this device.
+enum class TunePolicy : std::uint8_t {
+  missing,  ///< Time the candidates for the layers that lack a choice.
+  never,    ///< Take the cost model's guess.
+  error,    ///< Throw InputError.
+};
+
+BURNISH_API TunePolicy parse_tune_policy(std::string_view name);
+
+struct BuildOptions {
+  std::string device = "auto";  ///< "auto", "cpu", "cuda" or "cuda:N".
+  Precision precision = Precision::model;
+  /// Node-name patterns, in which `*` matches any text. Later entries win.
+  std::vector<std::pair<std::string, Precision>> layer_precisions{};
+  /// By input or output name: a type, a layout ("chw" or "hwc"), or "type:layout".
+  std::map<std::string, std::string> io_formats{};
+  std::vector<Profile> profiles{};
+  int threads = 0;  ///< CPU threads. 0 means every core that the process may use.
+  /// 0 takes the cost model's guess and times nothing. Each level up to 5 times more candidates.
+  int optimization_level = 3;
+  /// The most scratch memory, in bytes, that a layer's tactic may ask for.
+  std::size_t workspace_limit = std::size_t{1} << 30U;
+  /// A file of tuning results and compiled kernels, read if it exists and then updated.
+  std::filesystem::path timing_cache{};
+  /// Which of "cublaslt" and "cudnn" may not compete with Burnish's own kernels.
+  std::vector<std::string> disabled_libraries{};
+  LogCallback log{};
+  ProgressCallback progress{};
+};
+
+struct LoadOptions {
+  std::string device = "auto";
+  TunePolicy tune = TunePolicy::missing;
+  int threads = 0;
+  std::filesystem::path timing_cache{};
+  LogCallback log{};
+  ProgressCallback progress{};
+};
+
+}  // namespace burnish

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+
+#include "burnish/export.h"
+#include "burnish/tensor.h"
+
+namespace burnish {
+
+/// Reads a NumPy .npy file or an ONNX TensorProto (.pb).
+BURNISH_API Tensor load_tensor(const std::filesystem::path& path);
+
+/// Writes a .npy file atomically. NumPy has no bfloat16, so that is written as float32.
+BURNISH_API void save_tensor(const std::filesystem::path& path, const Tensor& tensor);
+
+}  // namespace burnish

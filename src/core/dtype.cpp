@@ -1,0 +1,103 @@
+#include "core/dtype.h"
+
+#include <array>
+
+#include "core/fail.h"
+
+namespace burnish {
+namespace {
+
+struct Names {
+  const char* full;
+  const char* brief;
+  const char* alias;
+};
+
+constexpr std::array<Names, 13> kNames{{
+    {"float32", "f32", "fp32"},
+    {"float16", "f16", "fp16"},
+    {"bfloat16", "bf16", "bf16"},
+    {"float64", "f64", "fp64"},
+    {"int8", "i8", "i8"},
+    {"int16", "i16", "i16"},
+    {"int32", "i32", "i32"},
+    {"int64", "i64", "i64"},
+    {"uint8", "u8", "u8"},
+    {"uint16", "u16", "u16"},
+    {"uint32", "u32", "u32"},
+    {"uint64", "u64", "u64"},
+    {"bool", "bool", "boolean"},
+}};
+
+template <class T>
+Scalar widen(T value) {
+  if constexpr (std::is_integral_v<T>) {
+    return {.integer = convert<int64_t>(value)};
+  } else {
+    return {.real = convert<double>(value)};
+  }
+}
+
+Scalar extreme_value(DType dtype, bool highest) {
+  return visit_dtype(dtype, [&]<class T>(T) -> Scalar {
+    if constexpr (std::is_integral_v<T>) {
+      return widen(highest ? std::numeric_limits<T>::max() : std::numeric_limits<T>::min());
+    } else {
+      return {.real = highest ? INFINITY : -INFINITY};
+    }
+  });
+}
+
+}  // namespace
+
+size_t size_of(DType dtype) {
+  return visit_dtype(dtype, [](auto value) { return sizeof(value); });
+}
+
+std::string to_string(DType dtype) { return kNames.at(static_cast<size_t>(dtype)).full; }
+std::string short_name(DType dtype) { return kNames.at(static_cast<size_t>(dtype)).brief; }
+
+DType parse_dtype(std::string_view name) {
+  std::vector<std::string> known;
+  for (const Names& names : kNames) {
+    if (name == names.full || name == names.brief || name == names.alias) {
+      return static_cast<DType>(known.size());
+    }
+    known.emplace_back(names.full);
+  }
+  fail("\"{}\" is not an element type; use one of {}", name, fmt::join(known, ", "));
+}
+
+Scalar read_scalar(DType dtype, const void* data, int64_t index) {
+  return visit_dtype(dtype, [&]<class T>(T) { return widen(static_cast<const T*>(data)[index]); });
+}
+
+void write_scalar(DType dtype, void* data, int64_t index, Scalar value) {
+  visit_dtype(dtype, [&]<class T>(T) {
+    static_cast<T*>(data)[index] =
+        std::is_integral_v<T> ? convert<T>(value.integer) : convert<T>(value.real);
+  });
+}
+
+Scalar cast_scalar(Scalar value, DType from, DType to) {
+  return visit_dtype(to, [&]<class T>(T) {
+    if (is_float(from)) return widen(convert<T>(value.real));
+    if (from == DType::uint64) return widen(convert<T>(static_cast<std::uint64_t>(value.integer)));
+    return widen(convert<T>(value.integer));
+  });
+}
+
+Scalar lowest_value(DType dtype) { return extreme_value(dtype, false); }
+Scalar highest_value(DType dtype) { return extreme_value(dtype, true); }
+
+void convert_elements(DType from, const void* source, DType to, void* target, int64_t count) {
+  visit_dtype(from, [&]<class From>(From) {
+    visit_dtype(to, [&]<class To>(To) {
+      const auto* in = static_cast<const From*>(source);
+      auto* out = static_cast<To*>(target);
+      for (int64_t i = 0; i < count; ++i) out[i] = convert<To>(in[i]);
+    });
+  });
+}
+
+}  // namespace burnish

@@ -1,0 +1,53 @@
+// Reading files by mapping them, and writing them atomically.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+
+namespace burnish {
+
+class MappedFile {
+ public:
+  explicit MappedFile(const std::filesystem::path& path);
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile();
+
+  std::string_view bytes() const { return {static_cast<const char*>(data_), size_}; }
+
+  /// Throws if the file was rewritten in place, which changes what the mapping shows.
+  void require_unchanged() const;
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_ = -1;
+  void* data_ = nullptr;
+  std::size_t size_ = 0;
+  std::int64_t modified_ = 0;
+};
+
+/// Writes beside the target and renames on `commit`. Without a commit nothing is left behind.
+class AtomicFile {
+ public:
+  explicit AtomicFile(const std::filesystem::path& path);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void append(std::string_view bytes);
+  void overwrite(std::size_t offset, std::string_view bytes);
+  std::size_t size() const { return size_; }
+  void commit();
+
+ private:
+  [[noreturn]] void fail_with_errno() const;
+
+  std::filesystem::path path_;
+  std::filesystem::path temporary_;
+  int descriptor_ = -1;
+  bool named_ = false;
+  std::size_t size_ = 0;
+};
+
+}  // namespace burnish

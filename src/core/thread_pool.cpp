@@ -1,0 +1,94 @@
+#include "core/thread_pool.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+namespace burnish {
+namespace {
+
+/// Spins until `ready`, for no longer than the usual gap between two layers.
+template <class Ready>
+bool spin_until(const Ready& ready) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(500);
+  do {
+    for (int i = 0; i < 32; ++i) {
+      if (ready()) return true;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
+    }
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+}  // namespace
+
+int usable_cores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
+  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
+}
+
+ThreadPool::ThreadPool(int threads) : process_(getpid()) {
+  for (int thread = 1; thread < threads; ++thread) {
+    workers_.emplace_back([this, thread] { work(thread); });
+  }
+}
+
+ThreadPool::~ThreadPool() {
+  stopping_ = true;
+  epoch_ += 2;
+  epoch_.notify_all();
+  for (std::thread& worker : workers_) {
+    if (getpid() == process_) {
+      worker.join();
+    } else {
+      worker.detach();
+    }
+  }
+}
+
+void ThreadPool::run(std::int64_t count, const Task& task) {
+  const std::unique_lock lock(owner_, std::try_to_lock);
+  if (count <= 1 || workers_.empty() || !lock.owns_lock()) {
+    for (std::int64_t i = 0; i < count; ++i) task(i, 0);
+    return;
+  }
+  task_ = &task;
+  count_ = count;
+  next_ = 0;
+  ++epoch_;
+  epoch_.notify_all();
+  drain(0);
+  // Closing the loop first means that a worker still asleep is never waited for.
+  ++epoch_;
+  while (!spin_until([&] { return busy_ == 0; })) std::this_thread::yield();
+  if (failed_.exchange(false)) std::rethrow_exception(std::exchange(error_, nullptr));
+}
+
+void ThreadPool::work(int thread) {
+  std::uint32_t seen = 0;
+  while (!stopping_) {
+    if (!spin_until([&] { return epoch_ != seen; })) epoch_.wait(seen);
+    seen = epoch_;
+    if (seen % 2 == 0) continue;
+    ++busy_;
+    if (epoch_ == seen) drain(thread);
+    --busy_;
+  }
+}
+
+void ThreadPool::drain(int thread) {
+  try {
+    for (std::int64_t i = next_++; i < count_; i = next_++) (*task_)(i, thread);
+  } catch (...) {
+    next_ = count_;
+    if (!failed_.exchange(true)) error_ = std::current_exception();
+  }
+}
+
+}  // namespace burnish

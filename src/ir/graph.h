@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "ir/op.h"
+
+namespace burnish::ir {
+
+using NodeId = std::uint32_t;
+/// Sorted positions in `Graph::source_names`.
+using Sources = std::vector<std::uint32_t>;
+
+void merge_sources(Sources& into, const Sources& more);
+
+struct Node {
+  Op op;
+  std::vector<NodeId> inputs;
+  Type type;
+  /// The nodes of the user's model that this one computes, or helps to.
+  Sources sources;
+
+  template <class T>
+  const T* as() const {
+    return std::get_if<T>(&op);
+  }
+  template <class... T>
+  bool is() const {
+    return (std::holds_alternative<T>(op) || ...);
+  }
+  bool is(Fn fn) const { return is<Map>() && as<Map>()->fn == fn; }
+  bool is_anchor() const { return is<MatMul, Conv, Attention>(); }
+};
+
+struct Port {
+  std::string name;
+  NodeId node = 0;
+};
+
+/// What the model needs of the input sizes but does not prove. It is checked when they are bound.
+struct Constraint {
+  enum class Kind : std::uint8_t { equal, at_most, broadcasts_to };
+  Kind kind = Kind::equal;
+  Dim left;
+  Dim right;
+  std::string origin;
+
+  bool holds(const Sizes& sizes) const;
+  /// "n == 768".
+  std::string text() const;
+};
+
+/// Nodes come after their operands.
+struct Graph {
+  std::vector<Node> nodes;
+  std::vector<Port> inputs;
+  std::vector<Port> outputs;
+  std::vector<Constraint> constraints;
+  std::vector<std::string> source_names;
+
+  const Node& operator[](NodeId id) const { return nodes[id]; }
+  const Node& operand(const Node& node, size_t index) const { return nodes[node.inputs[index]]; }
+
+  /// Appends the node as it is, after checking it.
+  NodeId add(Op op, std::vector<NodeId> operands, Sources sources = {});
+};
+
+/// Who reads each node.
+class Uses {
+ public:
+  explicit Uses(const Graph& graph);
+
+  /// Distinct, in order.
+  const std::vector<NodeId>& consumers(NodeId id) const { return consumers_[id]; }
+  bool is_output(NodeId id) const { return is_output_[id]; }
+  /// Whether exactly one node reads it, and the caller does not.
+  bool single(NodeId id) const { return consumers_[id].size() == 1 && !is_output_[id]; }
+
+ private:
+  std::vector<std::vector<NodeId>> consumers_;
+  std::vector<bool> is_output_;
+};
+
+/// Drops what no output needs. Inputs stay.
+Graph remove_dead_nodes(Graph graph);
+
+/// The symbols in the input shapes, in order.
+Dims input_symbols(const Graph& graph);
+
+}  // namespace burnish::ir

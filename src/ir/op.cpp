@@ -1,0 +1,289 @@
+// Type rules.
+#include "ir/op.h"
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "core/overloaded.h"
+#include "core/tensor.h"
+
+namespace burnish::ir {
+namespace {
+
+class TypeRules {
+ public:
+  TypeRules(std::string_view name, const std::vector<Type>& operands)
+      : name_(name), operands_(operands) {}
+
+  Type operator()(const Input& op) const { return source(op.type); }
+  Type operator()(const Constant& op) const {
+    return source({op.weight->dtype, to_dims(op.weight->shape)});
+  }
+  Type operator()(const Iota& op) const { return source({DType::int64, {op.length}}); }
+  Type operator()(const DimValue& op) const {
+    require(!is_float(op.type.dtype) && product(op.type.shape) == std::ssize(op.values),
+            "one integer per element");
+    return source(op.type);
+  }
+
+  Type operator()(const Map& op) const {
+    const FnInfo& function = info(op.fn);
+    Dims shape = first(function.arity).shape;
+    const DType last = operands_.back().dtype;
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Type& operand = operands_[i];
+      require(operand.shape.size() == shape.size(), "operands of one rank");
+      for (size_t axis = 0; axis < shape.size(); ++axis) {
+        if (shape[axis] == 1) shape[axis] = operand.shape[axis];
+        require(operand.shape[axis] == 1 || operand.shape[axis] == shape[axis], "equal sizes");
+      }
+      const bool condition = op.fn == Fn::select && i == 0;
+      require(condition ? operand.dtype == DType::boolean : alike(operand.dtype, last),
+              condition ? "a boolean condition" : "operands of one type");
+    }
+    require(is_float(last) ? function.real != nullptr : function.integer != nullptr,
+            is_float(last) ? "integer operands" : "float operands");
+    require(op.fn == Fn::cast || alike(op.dtype, function.gives_boolean ? DType::boolean : last),
+            "a result of the operands' type");
+    return {op.dtype, shape};
+  }
+
+  Type operator()(const Reshape& op) const {
+    const Dim surplus = product(first(1).shape) - product(op.shape);
+    require(surplus == 0 || !surplus.is_constant(),
+            "as many elements as " + to_string(op.shape) + " has");
+    return like_first(op.shape);
+  }
+
+  Type operator()(const Transpose& op) const {
+    const Type& x = first(1);
+    require(op.perm.size() == x.shape.size(), "a permutation of the axes");
+    require_axes(op.perm);
+    Dims shape;
+    for (const int64_t axis : op.perm) shape.push_back(x.shape[axis]);
+    return like_first(shape);
+  }
+
+  Type operator()(const Broadcast& op) const {
+    const Dims& from = first(1).shape;
+    require(op.shape.size() == from.size(), "a shape of the same rank");
+    for (size_t i = 0; i < from.size(); ++i) {
+      require(!from[i].is_constant() || !op.shape[i].is_constant() || from[i] == 1 ||
+                  from[i] == op.shape[i],
+              "sizes that are 1 or those of " + to_string(op.shape));
+    }
+    return like_first(op.shape);
+  }
+
+  Type operator()(const Slice& op) const {
+    const Dims& from = first(1).shape;
+    require(op.start.size() == from.size() && op.step.size() == from.size() &&
+                op.shape.size() == from.size(),
+            "a range for every axis");
+    for (size_t i = 0; i < from.size(); ++i) {
+      if (op.shape[i].range().low <= 0) continue;
+      for (const Dim end : {op.start[i], op.start[i] + (op.shape[i] - 1) * op.step[i]}) {
+        require(end.range().high >= 0 && (from[i] - end).range().high > 0, "a range inside it");
+      }
+    }
+    return like_first(op.shape);
+  }
+
+  Type operator()(const Pad& op) const {
+    Dims shape = padded().shape;
+    require(op.before.size() == shape.size() && op.after.size() == shape.size(),
+            "two amounts for every axis");
+    for (size_t i = 0; i < shape.size(); ++i) shape[i] = shape[i] + op.before[i] + op.after[i];
+    return like_first(shape);
+  }
+
+  Type operator()(const Window& op) const {
+    Dims shape = slide(op.sliding, padded().shape);
+    shape.insert(shape.end(), op.sliding.size.begin(), op.sliding.size.end());
+    return like_first(shape);
+  }
+
+  Type operator()(const Concat& op) const {
+    require(!operands_.empty(), "an operand");
+    require_axes({op.axis});
+    Dims shape = operands_[0].shape;
+    Dim total = 0;
+    for (const Type& operand : operands_) {
+      require(operand.shape.size() == shape.size(), "operands of one rank");
+      shape[op.axis] = operand.shape[op.axis];
+      require(operand == like_first(shape), "operands that differ only along the axis");
+      total = total + shape[op.axis];
+    }
+    shape[op.axis] = total;
+    return like_first(shape);
+  }
+
+  Type operator()(const Reduce& op) const {
+    Dims shape = first(1).shape;
+    require_axes(op.axes);
+    for (const int64_t axis : op.axes) shape[axis] = 1;
+    return like_first(shape);
+  }
+
+  Type operator()(const Gather& op) const {
+    require(operands_.size() >= 2, "data and indices");
+    const Dims& data = operands_[0].shape;
+    const int64_t count = std::ssize(operands_) - 1;
+    require(op.axis >= 0 && op.axis + count <= std::ssize(data), "an axis for each index");
+    const Dims& picks = operands_[1].shape;
+    for (int64_t i = 0; i < count; ++i) {
+      require(!is_float(operands_[i + 1].dtype) && operands_[i + 1].shape == picks,
+              "integer indices of one shape");
+      require(data[op.axis + i] != 0 || product(picks) == 0, "data to pick from");
+    }
+    Dims shape(data.begin(), data.begin() + op.axis);
+    shape.insert(shape.end(), picks.begin(), picks.end());
+    shape.insert(shape.end(), data.begin() + op.axis + count, data.end());
+    return like_first(shape);
+  }
+
+  Type operator()(const MatMul& /*op*/) const {
+    Dims shape = first(2).shape;
+    const Dims& b = operands_[1].shape;
+    require(operands_[0].dtype == operands_[1].dtype, "operands of one type");
+    require(shape.size() >= 2 && (b.size() == 2 || b.size() == shape.size()) &&
+                std::equal(b.begin(), b.end() - 2, shape.begin()) &&
+                shape.back() == b[b.size() - 2],
+            "[..., m, k] and [..., k, n]");
+    shape.back() = b.back();
+    return like_first(shape);
+  }
+
+  Type operator()(const Conv& op) const {
+    const Type& x = first(2);
+    const Type& w = operands_[1];
+    require(is_float(x.dtype) && x.dtype == w.dtype, "float operands of one type");
+    require(x.shape.size() == op.sliding.rank() + 2 && w.rank() == x.rank() &&
+                Dims(w.shape.begin() + 2, w.shape.end()) == to_dims(op.sliding.size),
+            "[n, c, spatial] and [m, c / groups, kernel]");
+    require(op.groups >= 1 && x.shape[1] == w.shape[1] * op.groups && w.shape[0] % op.groups == 0,
+            fmt::format("channel counts that fit {} group(s)", op.groups));
+    Dims shape = slide(op.sliding, x.shape);
+    shape[1] = w.shape[0];
+    return like_first(shape);
+  }
+
+  Type operator()(const Attention& /*op*/) const {
+    const Dims& q = first(operands_.size() == 4 ? 4 : 3).shape;
+    for (const Type& operand : operands_) {
+      require(operand.rank() == 4 && is_float(operand.dtype), "float operands of rank 4");
+    }
+    const Dims& k = operands_[1].shape;
+    const Dim width = operands_[2].shape[3];
+    require(operands_[1] == like_first({q[0], k[1], k[2], q[3]}) &&
+                operands_[2] == like_first({q[0], k[1], k[2], width}) && q[1] % k[1] == 0,
+            "queries, keys and values that fit together");
+    const Dims scores{q[0], q[1], q[2], k[2]};
+    for (size_t i = 0; operands_.size() == 4 && i < 4; ++i) {
+      require(operands_[3].shape[i] == 1 || operands_[3].shape[i] == scores[i],
+              "a bias that broadcasts to the scores");
+    }
+    return like_first({q[0], q[1], q[2], width});
+  }
+
+  Type operator()(const Softmax& op) const { return normalized({op.axis}); }
+  Type operator()(const Norm& op) const { return normalized(op.axes); }
+  Type operator()(const Pool& op) const { return like_first(slide(op.sliding, first(1).shape)); }
+  Type operator()(const Stage& /*op*/) const { return first(1); }
+
+ private:
+  static bool alike(DType a, DType b) { return compute_type(a) == compute_type(b); }
+
+  void require(bool condition, std::string_view need) const {
+    if (condition) return;
+    std::vector<std::string> given;
+    for (const Type& operand : operands_) given.push_back(to_string(operand));
+    fail("{} needs {}, but was given ({})", name_, need, fmt::join(given, ", "));
+  }
+
+  const Type& first(size_t count) const {
+    require(operands_.size() == count, "another number of operands");
+    return operands_[0];
+  }
+
+  Type source(const Type& type) const {
+    require(operands_.empty(), "no operands");
+    return type;
+  }
+
+  Type like_first(Dims shape) const { return {operands_[0].dtype, std::move(shape)}; }
+
+  const Type& padded() const {
+    const Type& x = first(2);
+    require(operands_[1] == like_first({}), "a scalar of the same type to pad with");
+    return x;
+  }
+
+  Type normalized(const Shape& axes) const {
+    require(is_float(first(1).dtype), "a float operand");
+    require_axes(axes);
+    return operands_[0];
+  }
+
+  void require_axes(const Shape& axes) const {
+    for (const int64_t axis : axes) {
+      require(axis >= 0 && axis < operands_[0].rank() && std::ranges::count(axes, axis) == 1,
+              "distinct axes within the rank");
+    }
+  }
+
+  Dims slide(const Sliding& sliding, Dims shape) const {
+    const size_t rank = sliding.rank();
+    require(rank <= shape.size() && sliding.step.size() == rank &&
+                sliding.dilation.size() == rank && sliding.before.size() == rank &&
+                sliding.after.size() == rank,
+            "a size, stride, dilation and padding for each spatial axis");
+    for (size_t i = 0; i < rank; ++i) {
+      require(sliding.size[i] > 0 && sliding.step[i] > 0 && sliding.dilation[i] > 0,
+              "a positive window size, stride and dilation");
+      Dim& size = shape[shape.size() - rank + i];
+      size = sliding.positions(i, size);
+      require(size.range().high >= 0, "an input no smaller than its window");
+    }
+    return shape;
+  }
+
+  std::string_view name_;
+  const std::vector<Type>& operands_;
+};
+
+}  // namespace
+
+std::string to_string(const Type& type) { return short_name(type.dtype) + to_string(type.shape); }
+
+bool is_static(const Dims& shape) { return std::ranges::all_of(shape, &Dim::is_constant); }
+
+std::string_view name_of(const Op& op) {
+  return std::visit([](const auto& held) { return held.kName; }, op);
+}
+
+Type infer_type(const Op& op, const std::vector<Type>& operands) {
+  const auto* map = std::get_if<Map>(&op);
+  Type type =
+      std::visit(TypeRules(map != nullptr ? info(map->fn).name : name_of(op), operands), op);
+  for (const Dim size : type.shape) {
+    if (size.range().high < 0)
+      fail("{} would have the shape {}", name_of(op), to_string(type.shape));
+  }
+  if (is_static(type.shape)) element_count(evaluate(type.shape, {}));
+  return type;
+}
+
+Op map_dims(Op op, const std::function<Dim(Dim)>& change) {
+  const auto all = [&](Dims& dims) { std::ranges::transform(dims, dims.begin(), change); };
+  const Overloaded field{
+      [&](const char*, Dim& dim) { dim = change(dim); },
+      [&](const char*, Dims& dims) { all(dims); },
+      [&](const char*, Type& type) { all(type.shape); },
+      [](const char*, auto&) {},
+  };
+  std::visit([&](auto& held) { held.fields(field); }, op);
+  return op;
+}
+
+}  // namespace burnish::ir

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "ir/graph.h"
+#include "kernel/program.h"
+
+namespace burnish::kernel {
+
+/// What a backend wants of the programs that it is given.
+struct Target {
+  /// Whether products want a depth of whole 16-byte vectors, contiguous in both operands. Channels
+  /// are then padded and constant weights transposed to suit.
+  bool vector_operands = false;
+};
+
+/// Decomposes composites, assigns layouts and fuses. The result depends on nothing else.
+Program lower(const ir::Graph& graph, const Target& target);
+
+}  // namespace burnish::kernel

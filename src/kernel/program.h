@@ -1,0 +1,132 @@
+// A graph after layout and fusion: steps that read and write buffers.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/graph.h"
+#include "kernel/kernel.h"
+
+namespace burnish::kernel {
+
+enum class Role : std::uint8_t { activation, weight, input, output };
+
+struct Buffer {
+  DType dtype = DType::float32;
+  Dim elements;
+  Role role = Role::activation;
+  int port = -1;         ///< Of an input or output: its position among the graph's.
+  ir::WeightRef weight;  ///< Of a weight: its elements, in order.
+};
+
+/// A strided view of one of a step's slots, counted in elements.
+struct Operand {
+  int slot = -1;
+  Dim offset;
+  Dims strides;
+};
+
+/// One spatial axis of a convolution: output o and tap t read input o * step + t * dilation -
+/// before.
+struct WindowAxis {
+  Dim input;
+  Dim output;
+  int64_t size = 1;
+  int64_t step = 1;
+  int64_t dilation = 1;
+  Dim before;
+};
+
+/// A matrix product, or a convolution as an implicit one:
+///
+///   accumulator[batch, row, column] = Σ over taps and depth of a · b
+///
+/// A convolution's groups are the batches. Its row is the row-major index of (image, output
+/// position) and its tap that of the window position; reads outside the input give 0. A matrix
+/// product has no window, so each row is an image and there is one tap.
+struct Product {
+  DType dtype = DType::float32;  ///< Of `a` and `b`: float32, float16 or bfloat16.
+  bool tf32 = false;
+  Dim batch;
+  Dim images;
+  Dim columns;
+  Dim depth;
+  std::vector<WindowAxis> window;
+  /// Strides: batch, image, depth, then one per window axis. The depth stride is 1.
+  Operand a;
+  /// Strides: batch, column, depth, tap.
+  Operand b;
+
+  Dim rows() const;
+  int64_t taps() const;
+};
+
+/// ir::Attention on views. The strides of q, k, v and the result are batch, head and position, with
+/// the width contiguous. Those of the bias are batch, head, query and key, and may be 0.
+struct AttentionProblem {
+  DType dtype = DType::float32;  ///< Of q, k, v and the result: float32, float16 or bfloat16.
+  Dim batch;
+  Dim heads;
+  Dim key_heads;
+  Dim queries;
+  Dim keys;
+  int64_t width = 0;
+  int64_t value_width = 0;
+  double scale = 1;
+  bool zero_masked_rows = false;
+  Operand q;
+  Operand k;
+  Operand v;
+  Operand result;
+  std::optional<Operand> bias;  ///< Its slot gives its type, which is one of the same three.
+};
+
+/// What a step's code may assume about a buffer. Every buffer starts on a 16-byte boundary.
+struct Slot {
+  DType dtype = DType::float32;
+  Dim elements;
+  Role role = Role::activation;
+};
+
+/// The work of a step, free of any particular buffer, so equal layers share code and tuning.
+struct Problem {
+  std::vector<Slot> slots;
+  /// With a Product, the kernel is its epilogue, and has exactly the outer variables batch, row and
+  /// column, and no inner ones. With attention the kernel is empty. An anchor's operands are never
+  /// inputs or outputs, and a Product's `b` has a slot of its own.
+  std::variant<std::monostate, Product, AttentionProblem> anchor;
+  Kernel kernel;
+
+  const Product* product() const { return std::get_if<Product>(&anchor); }
+  const AttentionProblem* attention() const { return std::get_if<AttentionProblem>(&anchor); }
+  /// "conv", "matmul", "attention", "reduce" or "pointwise".
+  std::string kind() const;
+  /// The anchor's operand type, or the stored type.
+  DType dtype() const;
+  /// The slot that it writes.
+  int written_slot() const;
+  /// The symbols that it mentions, in a fixed order.
+  Dims symbols() const;
+  /// Equal for problems that the same code solves, in any process.
+  std::string key() const;
+};
+
+struct Step {
+  Problem problem;
+  std::vector<int> buffers;  ///< For each slot, a position in Program::buffers.
+  ir::Sources sources;
+};
+
+/// Steps run in order. Several may each write a part of one buffer. Inputs and outputs are dense
+/// and row-major, and each has exactly one buffer; an output is never read.
+struct Program {
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;
+};
+
+std::string to_string(const Program& program);
+
+}  // namespace burnish::kernel

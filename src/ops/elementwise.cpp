@@ -1,0 +1,232 @@
+// Arithmetic, comparisons and activations.
+#include <numbers>
+
+#include "core/tensor.h"
+#include "ops/onnx_node.h"
+
+namespace burnish::ops {
+namespace {
+
+using ir::map;
+
+Importer direct(Fn fn) {
+  return [fn](const OnnxNode& node) { return map(fn, node.inputs()); };
+}
+
+Importer swapped(Fn fn) {
+  return [fn](const OnnxNode& node) { return map(fn, {node.input(1), node.input(0)}); };
+}
+
+Value accumulate(Fn fn, const OnnxNode& node) {
+  const Values terms = node.inputs();
+  Value total = terms[0];
+  for (size_t i = 1; i < terms.size(); ++i) total = map(fn, {total, terms[i]});
+  return total;
+}
+
+Importer variadic(Fn fn) {
+  return [fn](const OnnxNode& node) { return accumulate(fn, node); };
+}
+
+Value mean(const OnnxNode& node) {
+  const Value total = accumulate(Fn::add, node);
+  return total / literal(total, static_cast<double>(node.inputs().size()));
+}
+
+Value reciprocal(const OnnxNode& node) {
+  const Value x = node.input(0);
+  return map(Fn::div, x.dtype(), {literal(x, 1), x});
+}
+
+Value power(const OnnxNode& node) {
+  const Value base = node.input(0);
+  const Value exponent = node.input(1);
+  const DType dtype =
+      !is_float(base.dtype()) && is_float(exponent.dtype()) ? DType::float64 : base.dtype();
+  return cast(map(Fn::pow, {cast(base, dtype), cast(exponent, compute_type(dtype))}), base.dtype());
+}
+
+Value modulo(const OnnxNode& node) {
+  return map(node.flag("fmod") ? Fn::rem : Fn::mod, node.inputs());
+}
+
+Value is_infinite(const OnnxNode& node) {
+  const Value x = node.input(0);
+  Value result = broadcast(node.builder().scalar(0, DType::boolean), x.shape());
+  for (const auto& [name, limit] :
+       {std::pair{"detect_positive", INFINITY}, {"detect_negative", -INFINITY}}) {
+    if (node.flag(name, true))
+      result = map(Fn::logical_or, {result, map(Fn::equal, {x, literal(x, limit)})});
+  }
+  return result;
+}
+
+Value exclusive_or(const OnnxNode& node) {
+  return map(Fn::logical_not, {map(Fn::equal, node.inputs())});
+}
+
+Value clip(const OnnxNode& node) {
+  Value x = node.input(0);
+  const auto limit = [&](Fn fn, size_t index, std::string_view name) {
+    if (node.has_input(index)) x = map(fn, {x, reshape(node.input(index), {})});
+    if (node.has(name)) x = map(fn, {x, literal(x, node.real(name, 0))});
+  };
+  limit(Fn::max, 1, "min");
+  limit(Fn::min, 2, "max");
+  return x;
+}
+
+Value where_negative(Value x, Value replacement) {
+  return select(less(x, literal(x, 0)), replacement, x);
+}
+
+Value leaky_relu(const OnnxNode& node) {
+  return where_negative(node.input(0), node.input(0) * node.real("alpha", 0.01F));
+}
+
+Value prelu(const OnnxNode& node) {
+  return where_negative(node.input(0), node.input(0) * node.input(1));
+}
+
+Value exponential_linear(Value x, double alpha, double input_scale = 1) {
+  return where_negative(x, (map(Fn::exp, {x * input_scale}) - 1) * alpha);
+}
+
+Value elu(const OnnxNode& node) { return exponential_linear(node.input(0), node.real("alpha", 1)); }
+
+Value celu(const OnnxNode& node) {
+  const double alpha = node.real("alpha", 1);
+  return exponential_linear(node.input(0), alpha, 1 / alpha);
+}
+
+Value selu(const OnnxNode& node) {
+  return exponential_linear(node.input(0), node.real("alpha", 1.67326319217681884765625)) *
+         node.real("gamma", 1.05070102214813232421875);
+}
+
+Value thresholded_relu(const OnnxNode& node) {
+  const Value x = node.input(0);
+  return select(less(literal(x, node.real("alpha", 1)), x), x, literal(x, 0));
+}
+
+Value hard_sigmoid(const OnnxNode& node) {
+  return clamp(node.input(0) * node.real("alpha", 0.2F) + node.real("beta", 0.5F), 0, 1);
+}
+
+Value hard_swish(const OnnxNode& node) {
+  const Value x = node.input(0);
+  return x * clamp(x * (1.0 / 6) + 0.5, 0, 1);
+}
+
+Value swish(const OnnxNode& node) {
+  const Value x = node.input(0);
+  return x * map(Fn::sigmoid, {x * node.real("alpha", 1)});
+}
+
+Value mish(const OnnxNode& node) {
+  const Value x = node.input(0);
+  return x * map(Fn::tanh, {map(Fn::softplus, {x})});
+}
+
+Value softsign(const OnnxNode& node) {
+  const Value x = node.input(0);
+  return x / (map(Fn::abs, {x}) + 1);
+}
+
+Value gelu(const OnnxNode& node) {
+  const Value x = node.input(0);
+  if (node.text("approximate", "none") != "tanh") {
+    return x * (map(Fn::erf, {x * (1 / std::numbers::sqrt2)}) * 0.5 + 0.5);
+  }
+  // The cube overflows a 16-bit float.
+  const Value wide = cast(x, compute_type(x.dtype()));
+  const Value inner = wide * (wide * wide * 0.044715 + 1) * std::sqrt(2 / std::numbers::pi);
+  return x * (map(Fn::tanh, {inner}) * 0.5 + 0.5);
+}
+
+Outputs dropout(const OnnxNode& node) {
+  if (node.has_input(2) && to_integers(node.constant(2)) != Shape{0}) {
+    fail<UnsupportedError>("it is in training mode; call model.eval() before exporting");
+  }
+  const Value x = node.input(0);
+  const DType mask_type = node.opset() < 10 ? x.dtype() : DType::boolean;
+  return Values{x, broadcast(node.builder().scalar(1, mask_type), x.shape())};
+}
+
+Value cast_to(const OnnxNode& node) {
+  return cast(node.input(0), require_dtype(node.attribute<int64_t>("to")));
+}
+
+}  // namespace
+
+OperatorTable elementwise_operators() {
+  return {
+      {"Abs", direct(Fn::abs)},
+      {"Acos", direct(Fn::acos)},
+      {"Acosh", direct(Fn::acosh)},
+      {"Add", direct(Fn::add)},
+      {"And", direct(Fn::logical_and)},
+      {"Asin", direct(Fn::asin)},
+      {"Asinh", direct(Fn::asinh)},
+      {"Atan", direct(Fn::atan)},
+      {"Atanh", direct(Fn::atanh)},
+      {"Cast", cast_to},
+      {"CastLike", [](const OnnxNode& node) { return cast(node.input(0), node.input(1).dtype()); }},
+      {"Ceil", direct(Fn::ceil)},
+      {"Celu", celu},
+      {"Clip", clip},
+      {"Cos", direct(Fn::cos)},
+      {"Cosh", direct(Fn::cosh)},
+      {"Div", direct(Fn::div)},
+      {"Dropout", dropout},
+      {"Elu", elu},
+      {"Equal", direct(Fn::equal)},
+      {"Erf", direct(Fn::erf)},
+      {"Exp", direct(Fn::exp)},
+      {"Floor", direct(Fn::floor)},
+      {"Gelu", gelu},
+      {"Greater", swapped(Fn::less)},
+      {"GreaterOrEqual", swapped(Fn::less_equal)},
+      {"HardSigmoid", hard_sigmoid},
+      {"HardSwish", hard_swish},
+      {"Identity", [](const OnnxNode& node) { return node.input(0); }},
+      {"IsInf", is_infinite},
+      {"IsNaN", direct(Fn::is_nan)},
+      {"LeakyRelu", leaky_relu},
+      {"Less", direct(Fn::less)},
+      {"LessOrEqual", direct(Fn::less_equal)},
+      {"Log", direct(Fn::log)},
+      {"Max", variadic(Fn::max)},
+      {"Mean", mean},
+      {"Min", variadic(Fn::min)},
+      {"Mish", mish},
+      {"Mod", modulo},
+      {"Mul", direct(Fn::mul)},
+      {"Neg", direct(Fn::neg)},
+      {"Not", direct(Fn::logical_not)},
+      {"Or", direct(Fn::logical_or)},
+      {"PRelu", prelu},
+      {"Pow", power},
+      {"Reciprocal", reciprocal},
+      {"Relu", direct(Fn::relu)},
+      {"Round", direct(Fn::round)},
+      {"Selu", selu},
+      {"Sigmoid", direct(Fn::sigmoid)},
+      {"Sign", direct(Fn::sign)},
+      {"Sin", direct(Fn::sin)},
+      {"Sinh", direct(Fn::sinh)},
+      {"Softplus", direct(Fn::softplus)},
+      {"Softsign", softsign},
+      {"Sqrt", direct(Fn::sqrt)},
+      {"Sub", direct(Fn::sub)},
+      {"Sum", variadic(Fn::add)},
+      {"Swish", swish},
+      {"Tan", direct(Fn::tan)},
+      {"Tanh", direct(Fn::tanh)},
+      {"ThresholdedRelu", thresholded_relu},
+      {"Where", direct(Fn::select)},
+      {"Xor", exclusive_or},
+  };
+}
+
+}  // namespace burnish::ops

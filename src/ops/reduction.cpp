@@ -1,0 +1,162 @@
+// Reductions, softmax and normalizations.
+#include <algorithm>
+
+#include "ops/onnx_node.h"
+
+namespace burnish::ops {
+namespace {
+
+using ir::map;
+using Reducer = std::function<Value(Value, const Shape&)>;
+
+Value widened(Value x) { return cast(x, compute_type(x.dtype())); }
+Value sum(Value x, const Shape& axes) { return reduce(Reduction::sum, x, axes); }
+
+Importer reduction(Reducer reducer) {
+  return [reducer = std::move(reducer)](const OnnxNode& node) {
+    const Value x = node.input(0);
+    Shape axes = node.axes(1, x.rank()).value_or(Shape{});
+    if (axes.empty() && !node.flag("noop_with_empty_axes")) axes = ir::axis_range(0, x.rank());
+    std::ranges::sort(axes);
+    axes.erase(std::unique(axes.begin(), axes.end()), axes.end());
+    const Value result = cast(reducer(x, axes), x.dtype());
+    if (node.flag("keepdims", true)) return result;
+    Dims kept;
+    for (int64_t i = 0; i < x.rank(); ++i) {
+      if (!std::ranges::binary_search(axes, i)) kept.push_back(x.shape()[i]);
+    }
+    return reshape(result, kept);
+  };
+}
+
+Importer reduction(Reduction kind) {
+  return reduction([kind](Value x, const Shape& axes) { return reduce(kind, x, axes); });
+}
+
+Value as_real(Value x) { return is_float(x.dtype()) ? widened(x) : cast(x, DType::float64); }
+Value sum_of_squares(Value x, const Shape& axes) { return sum(widened(x) * widened(x), axes); }
+Value l1_norm(Value x, const Shape& axes) { return sum(map(Fn::abs, {x}), axes); }
+Value l2_norm(Value x, const Shape& axes) {
+  return map(Fn::sqrt, {sum_of_squares(as_real(x), axes)});
+}
+Value log_sum(Value x, const Shape& axes) { return map(Fn::log, {sum(as_real(x), axes)}); }
+
+Value log_sum_exp(Value x, const Shape& axes) {
+  x = as_real(x);
+  const Value top = reduce(Reduction::max, x, axes);
+  const Value shift = select(less(map(Fn::abs, {top}), literal(x, INFINITY)), top, literal(x, 0));
+  return log_sum(map(Fn::exp, {x - shift}), axes) + shift;
+}
+
+Importer global_pool(Reduction kind) {
+  return [kind](const OnnxNode& node) {
+    return reduce(kind, node.input(0), ir::axis_range(2, node.input(0).rank()));
+  };
+}
+
+/// Before opset 13, the axes from `axis` on count as one.
+Importer along_one_axis(Value (*function)(Value, int64_t)) {
+  return [function](const OnnxNode& node) {
+    const Value x = node.input(0);
+    if (node.opset() >= 13) return function(x, node.axis(-1, x.rank()));
+    const int64_t axis = node.axis(1, x.rank());
+    Dims flat(x.shape().begin(), x.shape().begin() + axis);
+    flat.push_back(product({x.shape().begin() + axis, x.shape().end()}));
+    return reshape(function(reshape(x, flat), axis), x.shape());
+  };
+}
+
+Value softmax(Value x, int64_t axis) { return x.builder->emit(ir::Softmax{axis}, {x}); }
+
+Value log_softmax(Value x, int64_t axis) {
+  const Value shifted = widened(x) - reduce(Reduction::max, widened(x), {axis});
+  return cast(shifted - log_sum(map(Fn::exp, {shifted}), {axis}), x.dtype());
+}
+
+Value normalize(const OnnxNode& node, Value x, const Shape& axes, bool center = true) {
+  return node.builder().emit(ir::Norm{axes, node.real("epsilon", 1e-5F), center}, {x});
+}
+
+Outputs layer_norm(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const Shape axes = ir::axis_range(node.axis(-1, x.rank()), x.rank());
+  Value y = normalize(node, x, axes) * node.input(1);
+  if (node.has_input(2)) y = y + node.input(2);
+  if (node.output_count() == 1) return y;
+  const Value wide = cast(x, DType::float32);
+  const Value mean = reduce(Reduction::mean, wide, axes);
+  const Value variance = reduce(Reduction::mean, (wide - mean) * (wide - mean), axes);
+  return Values{y, mean, map(Fn::rsqrt, {variance + node.real("epsilon", 1e-5F)})};
+}
+
+Value rms_norm(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const Shape axes = ir::axis_range(node.axis(-1, x.rank()), x.rank());
+  return cast(normalize(node, x, axes, false), node.input(1).dtype()) * node.input(1);
+}
+
+Value scale_and_shift(Value x, Value scale, Value shift) {
+  return x * along_axis(scale, 1, x.rank()) + along_axis(shift, 1, x.rank());
+}
+
+Value instance_norm(const OnnxNode& node) {
+  const Value x = node.input(0);
+  return scale_and_shift(normalize(node, x, ir::axis_range(2, x.rank())), node.input(1),
+                         node.input(2));
+}
+
+Value group_norm(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const int64_t groups = node.attribute<int64_t>("num_groups");
+  Dims grouped = x.shape();
+  const Dim channels = grouped[normalize_axis(1, x.rank())];
+  grouped[1] = channels / groups;
+  grouped.insert(grouped.begin() + 1, groups);
+  const Value y = normalize(node, reshape(x, grouped), ir::axis_range(2, x.rank() + 1));
+  // Before opset 21 there is one scale for each group, and since then one for each channel.
+  if (node.opset() < 21)
+    return reshape(scale_and_shift(y, node.input(1), node.input(2)), x.shape());
+  return scale_and_shift(reshape(y, x.shape()), node.input(1), node.input(2));
+}
+
+Value batch_norm(const OnnxNode& node) {
+  if (node.flag("training_mode")) {
+    fail<UnsupportedError>("it is in training mode; call model.eval() before exporting");
+  }
+  const Value x = node.input(0);
+  const auto statistic = [&](size_t index) {
+    return cast(node.input(index), compute_type(x.dtype()));
+  };
+  const Value scale = statistic(1) / map(Fn::sqrt, {statistic(4) + node.real("epsilon", 1e-5F)});
+  const Value shift = statistic(2) - statistic(3) * scale;
+  if (x.rank() == 1 || !node.flag("spatial", true)) return x * scale + shift;
+  return scale_and_shift(x, scale, shift);
+}
+
+}  // namespace
+
+OperatorTable reduction_operators() {
+  return {
+      {"BatchNormalization", batch_norm},
+      {"GlobalAveragePool", global_pool(Reduction::mean)},
+      {"GlobalMaxPool", global_pool(Reduction::max)},
+      {"GroupNormalization", group_norm},
+      {"InstanceNormalization", instance_norm},
+      {"LayerNormalization", layer_norm},
+      {"LogSoftmax", along_one_axis(log_softmax)},
+      {"RMSNormalization", rms_norm},
+      {"ReduceL1", reduction(l1_norm)},
+      {"ReduceL2", reduction(l2_norm)},
+      {"ReduceLogSum", reduction(log_sum)},
+      {"ReduceLogSumExp", reduction(log_sum_exp)},
+      {"ReduceMax", reduction(Reduction::max)},
+      {"ReduceMean", reduction(Reduction::mean)},
+      {"ReduceMin", reduction(Reduction::min)},
+      {"ReduceProd", reduction(Reduction::product)},
+      {"ReduceSum", reduction(Reduction::sum)},
+      {"ReduceSumSquare", reduction(sum_of_squares)},
+      {"Softmax", along_one_axis(softmax)},
+  };
+}
+
+}  // namespace burnish::ops

@@ -1,0 +1,41 @@
+// Graph rewrites. Each returns a new graph, simplified and free of dead nodes.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "burnish/options.h"
+#include "core/reporter.h"
+#include "ir/graph.h"
+
+namespace burnish::passes {
+
+/// Removes no-ops and dead nodes, folds constants and shares common subexpressions.
+ir::Graph simplify(const ir::Graph& graph);
+
+/// Replaces the named symbols by numbers.
+ir::Graph specialize(const ir::Graph& graph, const Sizes& sizes);
+
+/// Raises spelled-out layer norms, RMS norms and softmaxes to their composites.
+ir::Graph recognize_norms(const ir::Graph& graph);
+
+/// Raises matmul, scale, mask, softmax, matmul to Attention.
+ir::Graph recognize_attention(const ir::Graph& graph);
+
+/// Folds a per-channel scale and shift, such as a batch norm, into the weights and bias before it.
+ir::Graph fold_batch_norms(const ir::Graph& graph);
+
+struct PrecisionPolicy {
+  Precision precision = Precision::model;
+  std::vector<std::pair<std::string, Precision>> layers;
+};
+
+/// Gives each value its storage type. Inputs and outputs keep theirs.
+ir::Graph assign_precision(const ir::Graph& graph, const PrecisionPolicy& policy,
+                           const Reporter& reporter);
+
+/// Merges convolutions or matrix products that share an input into one wider one, and slices it.
+ir::Graph merge_siblings(const ir::Graph& graph);
+
+}  // namespace burnish::passes
