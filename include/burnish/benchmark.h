@@ -20,6 +20,8 @@ struct BenchmarkOptions {
   double seconds = 3;           ///< Measure for at least this long,
   std::size_t iterations = 10;  ///< and at least this many runs.
   bool transfers = true;        ///< Copy the inputs to the GPU and the outputs back on each run.
+  /// Called between bursts of runs, with the milliseconds measured so far. It may throw to stop.
+  ProgressCallback progress{};
 };
 
 /// Milliseconds.

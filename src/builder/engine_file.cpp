@@ -1,0 +1,60 @@
+#include "builder/engine_file.h"
+
+#include "builder/container.h"
+#include "builder/sections.h"
+#include "core/fail.h"
+#include "core/file_kind.h"
+#include "core/tensor.h"
+
+namespace burnish::builder {
+namespace {
+
+void require_engine_magic(std::string_view bytes) {
+  if (bytes.empty()) fail("not a Burnish engine: it is empty; copy it again, or rebuild it");
+  // The container reports a file that ends inside the magic as truncated.
+  if (bytes.starts_with(kEngineMagic) || kEngineMagic.starts_with(bytes)) return;
+  if (const auto kind = explain_file_kind(bytes)) fail("not a Burnish engine: {}", *kind);
+  // An ONNX model starts with its ir_version field.
+  fail("not a Burnish engine{} make one with \"burnish build MODEL.onnx -o MODEL.engine\"",
+       bytes.front() == '\x08' ? ": it looks like an ONNX model;" : ";");
+}
+
+}  // namespace
+
+EngineFile read_engine_file(const std::filesystem::path& path) {
+  const auto file = std::make_shared<const MappedFile>(path);
+  return with_location(path.string(), [&] {
+    require_engine_magic(file->bytes());
+    const Container container(file->bytes());
+    const std::vector<std::string_view> weights = container.all(SectionKind::weight);
+    const auto weight = [&](size_t index, DType dtype, const Shape& shape) {
+      if (index >= weights.size() ||
+          weights[index].size() != element_count(shape) * size_of(dtype)) {
+        fail_damaged(fmt::format("weight {} does not match its shape", index));
+      }
+      return ir::resident_weight(Tensor(dtype, shape, weights[index].data(), file));
+    };
+    EngineFile engine{decode_model(container.only(SectionKind::model), weight), {}};
+    engine.model.files.push_back(file);
+    for (const std::string_view section : container.all(SectionKind::tuning)) {
+      engine.tuning.merge(decode_tuning(section));
+    }
+    return engine;
+  });
+}
+
+void write_engine_file(const std::filesystem::path& path, const PortableModel& model,
+                       const Tuning& tuning) {
+  ContainerWriter writer(path, kEngineMagic, model.weights.size() + 2);
+  writer.add(SectionKind::model, model.encoded);
+  for (const ir::WeightRef& weight : model.weights) {
+    model.require_unchanged_files();
+    const Tensor tensor = weight->load();
+    writer.add(SectionKind::weight, {tensor.data<char>(), tensor.bytes()});
+  }
+  model.require_unchanged_files();
+  writer.add(SectionKind::tuning, encode_tuning(tuning));
+  writer.commit();
+}
+
+}  // namespace burnish::builder

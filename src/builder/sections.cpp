@@ -1,0 +1,331 @@
+#include "builder/sections.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "builder/container.h"
+#include "core/fail.h"
+#include "core/tensor.h"
+#include "engine_generated.h"
+#include "ir/text.h"
+
+namespace burnish::builder {
+namespace {
+
+using flatbuffers::FlatBufferBuilder;
+using flatbuffers::Offset;
+
+constexpr std::array<std::string_view, 3> kConstraintKinds{"equal", "at_most", "broadcasts_to"};
+
+/// A vector of what `encode` makes of each item.
+template <class Items, class Encode>
+auto encode_each(FlatBufferBuilder& out, const Items& items, const Encode& encode) {
+  std::vector<decltype(encode(*items.begin()))> encoded;
+  encoded.reserve(items.size());
+  for (const auto& item : items) encoded.push_back(encode(item));
+  return out.CreateVector(encoded);
+}
+
+template <class T>
+std::vector<T> numbers(const flatbuffers::Vector<T>* stored) {
+  return {stored->begin(), stored->end()};
+}
+
+std::vector<std::string> strings(const flatbuffers::Vector<Offset<flatbuffers::String>>* stored) {
+  std::vector<std::string> texts;
+  for (const flatbuffers::String* text : *stored) texts.push_back(text->str());
+  return texts;
+}
+
+template <class Root>
+std::string finish(FlatBufferBuilder& out, Offset<Root> root) {
+  out.Finish(root);
+  return {reinterpret_cast<const char*>(out.GetBufferPointer()), out.GetSize()};
+}
+
+template <class Root>
+const Root& verified(std::string_view bytes) {
+  constexpr flatbuffers::uoffset_t kDeepest = 16;
+  if (bytes.size() >= FLATBUFFERS_MAX_BUFFER_SIZE) fail_damaged("its metadata is too large");
+  // A table takes at least four bytes, so this limit never refuses a true file.
+  const auto most_tables = static_cast<flatbuffers::uoffset_t>(bytes.size());
+  flatbuffers::Verifier verifier(reinterpret_cast<const std::uint8_t*>(bytes.data()), bytes.size(),
+                                 kDeepest, most_tables);
+  if (!verifier.VerifyBuffer<Root>(nullptr)) fail_damaged("its metadata is malformed");
+  return *flatbuffers::GetRoot<Root>(bytes.data());
+}
+
+// Offsets are made one statement at a time: the order of arguments would vary with the compiler.
+Offset<schema::Pair> encode_pair(FlatBufferBuilder& out, const std::string& name,
+                                 const std::string& value) {
+  const auto first = out.CreateSharedString(name);
+  return schema::CreatePair(out, first, out.CreateSharedString(value));
+}
+
+Offset<schema::Search> encode_search(FlatBufferBuilder& out, const backend::SearchOptions& search) {
+  return schema::CreateSearch(out, search.level, search.workspace_limit,
+                              out.CreateVectorOfStrings(search.disabled_libraries));
+}
+
+backend::SearchOptions decode_search(const schema::Search& stored) {
+  return {stored.level(), stored.workspace_limit(), strings(stored.disabled_libraries())};
+}
+
+class ModelEncoder {
+ public:
+  explicit ModelEncoder(const ir::Graph& graph) : graph_(graph), symbols_(input_symbols(graph)) {}
+
+  std::string encode(const std::vector<ops::SizeProfile>& profiles, const BuildOptions& options) {
+    const auto all = [&](const auto& items) {
+      return encode_each(out_, items, [&](const auto& item) { return this->table(item); });
+    };
+    const auto symbols = all(symbols_);
+    const auto nodes = all(graph_.nodes);
+    const auto weights = all(weights_);
+    const auto inputs = all(graph_.inputs);
+    const auto outputs = all(graph_.outputs);
+    const auto constraints = all(graph_.constraints);
+    const auto names = out_.CreateVectorOfStrings(graph_.source_names);
+    const auto ranges = all(profiles);
+    return finish(out_, schema::CreateModel(out_, symbols, weights, nodes, inputs, outputs,
+                                            constraints, names, ranges, table(options)));
+  }
+
+  const std::vector<ir::WeightRef>& weights() const { return weights_; }
+
+ private:
+  Offset<schema::Symbol> table(Dim symbol) {
+    return schema::CreateSymbolDirect(out_, symbol.name().c_str(), symbol.range().low,
+                                      symbol.range().high);
+  }
+
+  Offset<schema::Weight> table(const ir::WeightRef& weight) {
+    const auto dtype = out_.CreateSharedString(to_string(weight->dtype));
+    return schema::CreateWeight(out_, dtype, out_.CreateVector(weight->shape));
+  }
+
+  Offset<schema::Node> table(const ir::Node& node) {
+    int weight = -1;
+    if (const auto* constant = node.as<ir::Constant>()) {
+      const auto [entry, added] =
+          positions_.try_emplace(constant->weight.get(), static_cast<int>(weights_.size()));
+      if (added) weights_.push_back(constant->weight);
+      weight = entry->second;
+    }
+    const auto primitive = out_.CreateSharedString(std::string(ir::name_of(node.op)));
+    const auto attributes = encode_each(out_, ir::attributes_of(node.op), [&](const auto& pair) {
+      return encode_pair(out_, pair.first, pair.second);
+    });
+    const auto operands = out_.CreateVector(node.inputs);
+    const auto sources = out_.CreateVector(node.sources);
+    return schema::CreateNode(out_, primitive, attributes, operands, sources, weight);
+  }
+
+  Offset<schema::Port> table(const ir::Port& port) {
+    return schema::CreatePort(out_, out_.CreateString(port.name), port.node);
+  }
+
+  Offset<schema::Constraint> table(const ir::Constraint& constraint) {
+    const std::string kind(kConstraintKinds.at(static_cast<size_t>(constraint.kind)));
+    return schema::CreateConstraintDirect(out_, kind.c_str(), to_string(constraint.left).c_str(),
+                                          to_string(constraint.right).c_str(),
+                                          constraint.origin.c_str());
+  }
+
+  Offset<schema::Profile> table(const ops::SizeProfile& profile) {
+    const Shape low = evaluate(symbols_, profile.min);
+    const Shape opt = evaluate(symbols_, profile.opt);
+    const Shape high = evaluate(symbols_, profile.max);
+    return schema::CreateProfileDirect(out_, &low, &opt, &high);
+  }
+
+  Offset<schema::Options> table(const BuildOptions& options) {
+    const auto precision = out_.CreateString(to_string(options.precision));
+    const auto layers = encode_each(out_, options.layer_precisions, [&](const auto& pair) {
+      return encode_pair(out_, pair.first, to_string(pair.second));
+    });
+    const auto formats = encode_each(out_, options.io_formats, [&](const auto& pair) {
+      return encode_pair(out_, pair.first, pair.second);
+    });
+    backend::SearchOptions search{options.optimization_level, options.workspace_limit,
+                                  options.disabled_libraries};
+    std::ranges::sort(search.disabled_libraries);
+    return schema::CreateOptions(out_, precision, layers, formats, encode_search(out_, search));
+  }
+
+  FlatBufferBuilder out_;
+  const ir::Graph& graph_;
+  Dims symbols_;
+  std::vector<ir::WeightRef> weights_;
+  std::map<const ir::Weight*, int> positions_;
+};
+
+/// Rewrites look into resident weights but not into recipes. Making that depend on size alone
+/// keeps the lowering the same whether a weight came from a pass or from the file.
+ir::WeightRef settled(const ir::WeightRef& weight) {
+  constexpr int64_t kMostResident = 4096;
+  if (element_count(weight->shape) <= kMostResident) {
+    return ir::resident_weight(dense_copy(weight->load().view()));
+  }
+  return ir::lazy_weight(weight->dtype, weight->shape, [weight] { return weight->load(); });
+}
+
+class ModelDecoder {
+ public:
+  explicit ModelDecoder(const schema::Model& stored) : stored_(stored) {}
+
+  PortableModel decode(const WeightSource& source) {
+    for (const schema::Symbol* symbol : *stored_.symbols()) {
+      require(0 <= symbol->low() && symbol->low() < symbol->high(), "a symbol has no range");
+      symbols_.push_back(Dim::symbol(symbol->name()->str(), symbol->low(), symbol->high()));
+    }
+    for (const schema::Weight* weight : *stored_.weights()) {
+      model_.weights.push_back(settled(source(
+          model_.weights.size(), parse_dtype(weight->dtype()->str()), numbers(weight->shape()))));
+    }
+    model_.graph.source_names = strings(stored_.source_names());
+    for (const schema::Node* node : *stored_.nodes()) add(*node);
+    for (const schema::Port* port : *stored_.inputs()) model_.graph.inputs.push_back(read(*port));
+    for (const schema::Port* port : *stored_.outputs()) model_.graph.outputs.push_back(read(*port));
+    check_inputs();
+    for (const schema::Constraint* constraint : *stored_.constraints()) add(*constraint);
+    for (const schema::Profile* profile : *stored_.profiles()) add(*profile);
+    require(!model_.profiles.empty(), "it has no profile");
+    model_.search = decode_search(*stored_.options()->search());
+    return std::move(model_);
+  }
+
+ private:
+  static void require(bool condition, const char* detail) {
+    if (!condition) fail_damaged(detail);
+  }
+
+  void add(const schema::Node& node) {
+    ir::Attributes attributes;
+    for (const schema::Pair* pair : *node.attributes()) {
+      attributes.emplace_back(pair->name()->str(), pair->value()->str());
+    }
+    ir::Op op = ir::make_op(node.primitive()->str(), attributes, lookup_);
+    require(!std::holds_alternative<ir::Stage>(op), "its graph is not portable");
+    if (auto* constant = std::get_if<ir::Constant>(&op)) {
+      require(node.weight() >= 0 && node.weight() < std::ssize(model_.weights),
+              "a constant has no weight");
+      constant->weight = model_.weights[node.weight()];
+    }
+    for (const std::uint32_t source : *node.sources()) {
+      require(source < model_.graph.source_names.size(), "a node has an unknown source");
+    }
+    model_.graph.add(std::move(op), numbers(node.operands()), numbers(node.sources()));
+  }
+
+  ir::Port read(const schema::Port& port) const {
+    require(port.node() < model_.graph.nodes.size(), "a port has no node");
+    return {port.name()->str(), port.node()};
+  }
+
+  void check_inputs() const {
+    const ir::Graph& graph = model_.graph;
+    std::vector<bool> is_port(graph.nodes.size());
+    for (const ir::Port& input : graph.inputs) {
+      require(!is_port[input.node], "two inputs share a node");
+      is_port[input.node] = true;
+      for (const Dim size : graph[input.node].type.shape) {
+        require(size.is_constant() || std::ranges::count(symbols_, size) == 1,
+                "an input's size is a formula");
+      }
+    }
+    for (ir::NodeId id = 0; id < graph.nodes.size(); ++id) {
+      require(graph[id].is<ir::Input>() == is_port[id], "its inputs do not match its graph");
+    }
+    require(input_symbols(graph).size() == symbols_.size(), "no input sets one of its symbols");
+  }
+
+  void add(const schema::Constraint& constraint) {
+    const std::string name = constraint.kind()->str();
+    const auto* kind = std::ranges::find(kConstraintKinds, name);
+    if (kind == kConstraintKinds.end()) {
+      fail<UnsupportedError>("the constraint \"{}\" is unknown; upgrade Burnish", name);
+    }
+    model_.graph.constraints.push_back(
+        {static_cast<ir::Constraint::Kind>(kind - kConstraintKinds.begin()),
+         parse_dim(constraint.left()->str(), lookup_),
+         parse_dim(constraint.right()->str(), lookup_), constraint.origin()->str()});
+  }
+
+  void add(const schema::Profile& stored) {
+    const Shape low = numbers(stored.min());
+    const Shape opt = numbers(stored.opt());
+    const Shape high = numbers(stored.max());
+    require(low.size() == symbols_.size() && opt.size() == low.size() && high.size() == low.size(),
+            "a profile does not match its symbols");
+    ops::SizeProfile& profile = model_.profiles.emplace_back();
+    for (size_t i = 0; i < symbols_.size(); ++i) {
+      const Interval range = symbols_[i].range();
+      require(std::ranges::is_sorted(std::array{range.low, low[i], opt[i], high[i], range.high}),
+              "a profile is out of order");
+      profile.min[symbols_[i].name()] = low[i];
+      profile.opt[symbols_[i].name()] = opt[i];
+      profile.max[symbols_[i].name()] = high[i];
+    }
+  }
+
+  const schema::Model& stored_;
+  PortableModel model_;
+  Dims symbols_;
+  ir::SymbolLookup lookup_ = [this](const std::string& name) {
+    const auto found = std::ranges::find(symbols_, name, &Dim::name);
+    require(found != symbols_.end(), "a size names an unknown symbol");
+    return *found;
+  };
+};
+
+}  // namespace
+
+PortableModel make_portable(const ir::Graph& graph, const std::vector<ops::SizeProfile>& profiles,
+                            const BuildOptions& options) {
+  ModelEncoder encoder(graph);
+  const std::string bytes = encoder.encode(profiles, options);
+  return decode_model(bytes, [&](size_t index, DType /*dtype*/, const Shape& /*shape*/) {
+    return encoder.weights()[index];
+  });
+}
+
+PortableModel decode_model(std::string_view bytes, const WeightSource& weights) {
+  PortableModel model = ModelDecoder(verified<schema::Model>(bytes)).decode(weights);
+  model.encoded = bytes;
+  return model;
+}
+
+std::string encode_tuning(const Tuning& tuning) {
+  FlatBufferBuilder out;
+  const auto records = encode_each(out, tuning.records, [&](const auto& entry) {
+    const Record& record = entry.second;
+    const auto problem = out.CreateString(entry.first);
+    const auto device = out.CreateSharedString(record.device);
+    const auto tactic = out.CreateSharedString(record.tactic);
+    return schema::CreateRecord(out, problem, device, tactic, record.microseconds,
+                                encode_search(out, record.search));
+  });
+  const auto code = encode_each(out, tuning.code, [&](const auto& entry) {
+    const auto key = out.CreateString(entry.first);
+    return schema::CreateCode(out, key, out.CreateString(*entry.second));
+  });
+  return finish(out, schema::CreateTuning(out, records, code));
+}
+
+Tuning decode_tuning(std::string_view bytes) {
+  const auto& stored = verified<schema::Tuning>(bytes);
+  Tuning tuning;
+  for (const schema::Record* record : *stored.records()) {
+    tuning.records[record->problem()->str()] = {record->device()->str(), record->tactic()->str(),
+                                                record->microseconds(),
+                                                decode_search(*record->search())};
+  }
+  for (const schema::Code* code : *stored.code()) {
+    tuning.code[code->key()->str()] = std::make_shared<const std::string>(code->bytes()->str());
+  }
+  return tuning;
+}
+
+}  // namespace burnish::builder

@@ -1,0 +1,250 @@
+#include "builder/tuner.h"
+
+#include <algorithm>
+#include <atomic>
+#include <limits>
+
+#include "core/fail.h"
+#include "core/hash.h"
+#include "core/thread_pool.h"
+
+namespace burnish::builder {
+namespace {
+
+/// Differences below this are noise, so the likelier candidate keeps them.
+constexpr double kTie = 1.02;
+
+/// Whether the search behind a record tried all that this one would, and nothing that it may not.
+bool covers(const backend::SearchOptions& recorded, const backend::SearchOptions& wanted) {
+  return recorded.level >= wanted.level && recorded.workspace_limit >= wanted.workspace_limit &&
+         recorded.disabled_libraries == wanted.disabled_libraries;
+}
+
+/// Each symbol at its greatest size, or at the tuned one if it has no limit.
+Sizes largest_sizes(const kernel::Problem& problem, Sizes sizes) {
+  for (const Dim symbol : problem.symbols()) {
+    if (symbol.range().high != kUnbounded) sizes[symbol.name()] = symbol.range().high;
+  }
+  return sizes;
+}
+
+std::string shape_text(const kernel::Problem& problem, const Sizes& sizes) {
+  const auto at = [&](Dim size) { return evaluate(size, sizes); };
+  if (const kernel::Product* product = problem.product()) {
+    return fmt::format("batch={} m={} n={} k={} taps={}", at(product->batch), at(product->rows()),
+                       at(product->columns), at(product->depth), product->taps());
+  }
+  if (const kernel::AttentionProblem* attention = problem.attention()) {
+    return fmt::format("batch={} heads={} queries={} keys={} width={}", at(attention->batch),
+                       at(attention->heads), at(attention->queries), at(attention->keys),
+                       attention->width);
+  }
+  const std::string outer = to_string(evaluate(kernel::extents(problem.kernel.outer), sizes));
+  if (problem.kernel.inner.empty()) return outer;
+  return outer + " over " + to_string(evaluate(kernel::extents(problem.kernel.inner), sizes));
+}
+
+}  // namespace
+
+Tuner::Tuner(backend::Backend& backend, backend::SearchOptions search, TunePolicy policy,
+             const Tuning& known, const Reporter& reporter)
+    : backend_(backend),
+      search_(std::move(search)),
+      policy_(policy),
+      known_(known),
+      reporter_(reporter),
+      device_(backend.fingerprint()) {
+  for (const auto& [key, bytes] : known.code) code_.insert(key, *bytes);
+}
+
+size_t Tuner::add(const kernel::Problem& problem, const Sizes& opt, const std::string& source) {
+  Sizes sizes;
+  std::string text = device_ + "\n" + problem.key();
+  for (const Dim symbol : problem.symbols()) {
+    sizes[symbol.name()] = evaluate(symbol, opt);
+    text += fmt::format("\n{}={}", symbol.name(), sizes[symbol.name()]);
+  }
+  const auto [entry, added] = numbers_.try_emplace(digest(text), tasks_.size());
+  if (added) tasks_.push_back({&problem, std::move(sizes), entry->first, source});
+  return entry->second;
+}
+
+void Tuner::run() {
+  restore();
+  list_candidates();
+  prepare_all("compiling");
+  std::vector<Task*> open;
+  for (Task& task : tasks_) {
+    if (!task.choice.routine) open.push_back(&task);
+  }
+  for (size_t i = 0; i < open.size(); ++i) {
+    decide(*open[i]);
+    reporter_.progress("tuning", i + 1, open.size());
+  }
+  if (tactics_timed_ > 0) backend_.end_tuning();
+}
+
+std::string Tuner::label(const Task& task) {
+  return fmt::format("{} \"{}\" ({} {})", task.problem->kind(), task.source,
+                     to_string(task.problem->dtype()), shape_text(*task.problem, task.sizes));
+}
+
+void Tuner::log(const Task& task, const std::string& tactic, const std::string& outcome) const {
+  if (!reporter_.on_log) return;
+  reporter_.log(LogLevel::debug, fmt::format("{}: {}: {}", label(task), tactic, outcome));
+}
+
+void Tuner::prepare(const Task& task, Candidate& candidate) {
+  try {
+    const auto routine = backend_.prepare(*task.problem, task.sizes, candidate.tactic, code_);
+    candidate.workspace = std::max(routine->workspace(task.sizes),
+                                   routine->workspace(largest_sizes(*task.problem, task.sizes)));
+    candidate.routine = routine;
+  } catch (const Error& error) {
+    candidate.failure = error.what();
+    candidate.error = std::current_exception();
+  }
+}
+
+void Tuner::prepare_all(const std::string& phase) {
+  std::vector<std::pair<const Task*, Candidate*>> jobs;
+  for (Task& task : tasks_) {
+    for (Candidate& candidate : task.candidates) jobs.emplace_back(&task, &candidate);
+  }
+  if (jobs.empty()) return;
+  reporter_.progress(phase, 0, jobs.size());
+  std::atomic<size_t> done{0};
+  ThreadPool pool(static_cast<int>(std::min<size_t>(usable_cores(), jobs.size())));
+  pool.run(std::ssize(jobs), [&](int64_t job, int thread) {
+    prepare(*jobs[job].first, *jobs[job].second);
+    const size_t count = ++done;
+    if (thread == 0 && count < jobs.size()) reporter_.progress(phase, count, jobs.size());
+  });
+  reporter_.progress(phase, jobs.size(), jobs.size());
+}
+
+void Tuner::restore() {
+  for (Task& task : tasks_) {
+    const auto found = known_.records.find(task.key);
+    if (found != known_.records.end() && covers(found->second.search, search_)) {
+      task.candidates.push_back({found->second.tactic});
+    }
+  }
+  prepare_all("loading kernels");
+  for (Task& task : tasks_) {
+    if (task.candidates.empty()) continue;
+    const Candidate stored = std::move(task.candidates.front());
+    task.candidates.clear();
+    const Record& record = known_.records.at(task.key);
+    if (!stored.routine) {
+      log(task, stored.tactic, "the stored choice failed: " + stored.failure);
+    } else if (stored.workspace <= search_.workspace_limit ||
+               record.search.workspace_limit == search_.workspace_limit) {
+      chosen_.records[task.key] = record;
+      adopt(task, {stored.routine, record.tactic, record.microseconds});
+      log(task, stored.tactic, fmt::format("stored, {:.2f} us", record.microseconds));
+    }
+  }
+}
+
+void Tuner::list_candidates() {
+  backend::SearchOptions search = search_;
+  if (policy_ == TunePolicy::never) search.level = 0;
+  std::vector<const Task*> contested;
+  for (Task& task : tasks_) {
+    if (task.choice.routine) continue;
+    for (std::string& tactic : backend_.candidates(*task.problem, task.sizes, search)) {
+      task.candidates.push_back({std::move(tactic)});
+    }
+    if (task.candidates.empty())
+      fail<UnsupportedError>("{}: {} has no tactic for it", label(task), device_);
+    task.guessed = search.level != search_.level;
+    if (task.candidates.size() > 1 || task.guessed) contested.push_back(&task);
+  }
+  if (contested.empty()) return;
+  const std::string missing = fmt::format("{} of {} distinct layers have no tuning for {}",
+                                          contested.size(), tasks_.size(), device_);
+  if (policy_ == TunePolicy::error) {
+    fail(
+        "{}, among them {}; load the engine once with the tuning policy \"missing\" and save it "
+        "again",
+        missing, label(*contested.front()));
+  }
+  reporter_.log(LogLevel::info,
+                missing + (policy_ == TunePolicy::never ? "; taking the cost model's guess"
+                                                        : "; timing their tactics"));
+}
+
+void Tuner::decide(Task& task) {
+  // The first that could be prepared is the reference for results, even if it may not win.
+  std::vector<const Candidate*> runners;
+  size_t eligible = 0;
+  for (const Candidate& candidate : task.candidates) {
+    const bool fits = candidate.workspace <= search_.workspace_limit;
+    if (!candidate.routine) {
+      log(task, candidate.tactic, "failed: " + candidate.failure);
+      continue;
+    }
+    if (!fits) {
+      log(task, candidate.tactic,
+          fmt::format("needs {} bytes of workspace, over the limit", candidate.workspace));
+    }
+    if (fits || runners.empty()) runners.push_back(&candidate);
+    eligible += fits ? 1 : 0;
+  }
+  if (runners.empty()) {
+    with_location(label(task), [&] { std::rethrow_exception(task.candidates.front().error); });
+  }
+  const Candidate& first = *runners.front();
+  Choice choice = runners.size() > 1 ? race(task, runners) : Choice{first.routine, first.tactic};
+  if (runners.size() == 1 && eligible == 1) log(task, first.tactic, "the only candidate");
+  const bool over_limit = choice.routine == first.routine && eligible < runners.size();
+  if (!task.guessed) {
+    chosen_.records[task.key] = {device_, choice.tactic, choice.microseconds, search_};
+  }
+  adopt(task, std::move(choice));
+  if (over_limit) {
+    reporter_.log(LogLevel::warning,
+                  fmt::format("{}: no tactic works within the workspace limit of {} bytes, so it "
+                              "takes {}",
+                              label(task), search_.workspace_limit, first.workspace));
+  }
+  task.candidates.clear();
+}
+
+Choice Tuner::race(const Task& task, const std::vector<const Candidate*>& runners) {
+  std::vector<const backend::Routine*> routines;
+  routines.reserve(runners.size());
+  for (const Candidate* runner : runners) routines.push_back(runner->routine.get());
+  const std::vector<backend::Measurement> results =
+      backend_.measure(*task.problem, task.sizes, routines);
+  tactics_timed_ += runners.size();
+
+  constexpr double kLost = std::numeric_limits<double>::infinity();
+  std::vector<double> times;
+  for (size_t i = 0; i < runners.size(); ++i) {
+    const double time = results[i].microseconds.value_or(kLost);
+    log(task, runners[i]->tactic,
+        time == kLost ? "rejected: " + results[i].failure : fmt::format("{:.2f} us", time));
+    times.push_back(runners[i]->workspace <= search_.workspace_limit ? time : kLost);
+  }
+  const double best = std::ranges::min(times);
+  if (best == kLost && !results.front().microseconds) {
+    fail<DeviceError>("{}: no tactic works on {}; {} failed: {}", label(task), device_,
+                      runners.front()->tactic, results.front().failure);
+  }
+  size_t winner = 0;
+  while (times[winner] > best * kTie) ++winner;
+  const double time = results[winner].microseconds.value_or(0);
+  log(task, runners[winner]->tactic, fmt::format("chosen, {:.2f} us", time));
+  return {runners[winner]->routine, runners[winner]->tactic, time};
+}
+
+void Tuner::adopt(Task& task, Choice choice) {
+  for (const std::string& key : choice.routine->code_keys()) {
+    if (backend::CodeCache::Code code = code_.find(key)) chosen_.code[key] = std::move(code);
+  }
+  task.choice = std::move(choice);
+}
+
+}  // namespace burnish::builder

@@ -1,0 +1,82 @@
+// Chooses a tactic for each distinct problem, by record where there is one and else by timing.
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "builder/tuning.h"
+#include "core/reporter.h"
+
+namespace burnish::builder {
+
+struct Choice {
+  std::shared_ptr<const backend::Routine> routine;
+  std::string tactic;
+  double microseconds = 0;
+};
+
+class Tuner {
+ public:
+  /// `known` and `reporter` must outlive the tuner. Callbacks run on the thread that calls `run`.
+  Tuner(backend::Backend& backend, backend::SearchOptions search, TunePolicy policy,
+        const Tuning& known, const Reporter& reporter);
+
+  /// Returns the number by which to ask for the choice. Equal problems get the same one. The
+  /// problem must outlive the tuner, and `source` names it in messages.
+  std::size_t add(const kernel::Problem& problem, const Sizes& opt, const std::string& source);
+  void run();
+
+  const Choice& choice(std::size_t number) const { return tasks_[number].choice; }
+  /// The records and code of the choices made so far, also after `run` has thrown.
+  const Tuning& chosen() const { return chosen_; }
+  std::size_t tactics_timed() const { return tactics_timed_; }
+  std::size_t kernels_compiled() const { return code_.compilations(); }
+
+ private:
+  struct Candidate {
+    std::string tactic;
+    std::shared_ptr<const backend::Routine> routine;  ///< Null if it could not be prepared.
+    std::size_t workspace = 0;
+    std::string failure;
+    std::exception_ptr error;
+  };
+
+  struct Task {
+    const kernel::Problem* problem = nullptr;
+    Sizes sizes;
+    std::string key;
+    std::string source;
+    std::vector<Candidate> candidates;
+    /// Whether policy ruled out rivals, in which case the choice is not recorded.
+    bool guessed = false;
+    Choice choice;
+  };
+
+  static std::string label(const Task& task);
+  void log(const Task& task, const std::string& tactic, const std::string& outcome) const;
+  void prepare(const Task& task, Candidate& candidate);
+  void prepare_all(const std::string& phase);
+  void restore();
+  void list_candidates();
+  void decide(Task& task);
+  Choice race(const Task& task, const std::vector<const Candidate*>& runners);
+  void adopt(Task& task, Choice choice);
+
+  backend::Backend& backend_;
+  backend::SearchOptions search_;
+  TunePolicy policy_;
+  const Tuning& known_;
+  const Reporter& reporter_;
+  std::string device_;
+  backend::CodeCache code_;
+  std::vector<Task> tasks_;
+  std::map<std::string, std::size_t> numbers_;
+  Tuning chosen_;
+  std::size_t tactics_timed_ = 0;
+};
+
+}  // namespace burnish::builder

@@ -1,0 +1,21 @@
+// Settling the sizes at which each profile is tuned.
+#pragma once
+
+#include <vector>
+
+#include "core/reporter.h"
+#include "ir/graph.h"
+#include "ops/signature.h"
+
+namespace burnish::builder {
+
+/// The graph's constraints, and that no tensor has a negative size.
+std::vector<ir::Constraint> size_requirements(const ir::Graph& graph);
+
+/// The signature's profiles, with default sizes moved to where the model accepts them. It throws
+/// if the model refuses a profile's `opt`.
+std::vector<ops::SizeProfile> settle_profiles(const ir::Graph& graph,
+                                              const ops::Signature& signature,
+                                              const Reporter& reporter);
+
+}  // namespace burnish::builder

@@ -1,0 +1,277 @@
+#include "runtime/session.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/fail.h"
+#include "core/tensor.h"
+#include "core/text.h"
+#include "runtime/schedule.h"
+
+namespace burnish::runtime {
+namespace {
+
+constexpr std::uintptr_t kPortAlignment = 16;
+
+std::uintptr_t address_of(const void* data) { return reinterpret_cast<std::uintptr_t>(data); }
+
+/// Whether kernels on `device` can work on the view where it lies.
+bool usable_in_place(const TensorView& view, Device device) {
+  if (view.device.kind != device.kind || address_of(view.data) % kPortAlignment != 0) return false;
+  int64_t dense = 1;
+  for (size_t axis = view.strides.size(); axis-- > 0;) {
+    if (view.shape[axis] != 1 && view.strides[axis] != dense) return false;
+    dense *= view.shape[axis];
+  }
+  return true;
+}
+
+}  // namespace
+
+Session::Session(std::shared_ptr<const Module> module)
+    : module_(std::move(module)),
+      device_(module_->backend->device()),
+      bindings_(module_->inputs.size() + module_->outputs.size()),
+      addresses_(bindings_.size()) {
+  for (size_t port = 0; port < bindings_.size(); ++port) {
+    ports_by_name_.emplace(port_at(port).name, port);
+    bindings_[port].staged = {.dtype = port_at(port).type.dtype, .device = device_};
+  }
+}
+
+const Port& Session::port_at(size_t port) const {
+  return is_input(port) ? module_->inputs[port] : module_->outputs[port - module_->inputs.size()];
+}
+
+size_t Session::find_port(const std::string& name) const {
+  const auto found = ports_by_name_.find(name);
+  if (found == ports_by_name_.end()) {
+    fail("the engine has no input or output \"{}\"; its inputs are {}, and its outputs are {}",
+         name, quoted_list(names_of(module_->inputs)), quoted_list(names_of(module_->outputs)));
+  }
+  return found->second;
+}
+
+size_t Session::find_output(const std::string& name) const {
+  const auto found = std::ranges::find(module_->outputs, name, &Port::name);
+  if (found == module_->outputs.end()) {
+    fail("the engine has no output \"{}\"; its outputs are {}", name,
+         quoted_list(names_of(module_->outputs)));
+  }
+  return module_->inputs.size() + (found - module_->outputs.begin());
+}
+
+void Session::bind(const std::string& name, const TensorView& tensor) {
+  bind_port(find_port(name), tensor);
+}
+
+void Session::bind_input(const std::string& name, const TensorView& tensor) {
+  const auto found = ports_by_name_.find(name);
+  if (found == ports_by_name_.end() || !is_input(found->second)) {
+    fail("the engine has no input \"{}\"; its inputs are {}", name,
+         quoted_list(names_of(module_->inputs)));
+  }
+  bind_port(found->second, tensor);
+}
+
+void Session::bind_output(const std::string& name, const TensorView& tensor) {
+  bind_port(find_output(name), tensor);
+}
+
+void Session::bind_port(size_t port, const TensorView& tensor) {
+  check_view(port_at(port), is_input(port), tensor, device_);
+  Binding& binding = bindings_[port];
+  if (is_input(port) && binding.view.shape != tensor.shape) shapes_changed_ = true;
+  binding.view = tensor;
+  binding.bound = true;
+}
+
+void Session::unbind(const std::string& name) {
+  const size_t port = find_port(name);
+  bindings_[port].bound = false;
+  if (is_input(port)) shapes_changed_ = true;
+}
+
+void Session::unbind_all() {
+  for (Binding& binding : bindings_) binding.bound = false;
+  shapes_changed_ = true;
+}
+
+const Shape& Session::output_shape(const std::string& name) {
+  const size_t port = find_output(name);
+  return current_instance().shapes[port];
+}
+
+Session::Instance& Session::current_instance() {
+  if (!shapes_changed_) return instances_.front();
+  const size_t inputs = module_->inputs.size();
+  std::vector<std::string> missing;
+  for (size_t port = 0; port < inputs; ++port) {
+    if (!bindings_[port].bound) missing.push_back(port_at(port).name);
+  }
+  if (!missing.empty()) {
+    fail("input{} {} {} missing; the engine needs {}", missing.size() == 1 ? "" : "s",
+         quoted_list(missing), missing.size() == 1 ? "is" : "are",
+         quoted_list(names_of(module_->inputs)));
+  }
+  const auto known = std::ranges::find_if(instances_, [&](const Instance& instance) {
+    for (size_t port = 0; port < inputs; ++port) {
+      if (instance.shapes[port] != bindings_[port].view.shape) return false;
+    }
+    return true;
+  });
+  if (known != instances_.end()) {
+    instances_.splice(instances_.begin(), instances_, known);
+  } else {
+    instances_.push_front(make_instance());
+    if (instances_.size() > kMostShapes) instances_.pop_back();
+  }
+  shapes_changed_ = false;
+  return instances_.front();
+}
+
+Session::Instance Session::make_instance() const {
+  Instance instance;
+  for (size_t port = 0; is_input(port); ++port) {
+    instance.shapes.push_back(bindings_[port].view.shape);
+  }
+  instance.bound = bind_sizes(*module_, instance.shapes);
+  for (const Port& output : module_->outputs) {
+    instance.shapes.push_back(evaluate(output.type.shape, instance.bound.sizes));
+  }
+  for (size_t port = 0; port < bindings_.size(); ++port) {
+    instance.bytes.push_back(element_count(instance.shapes[port]) *
+                             size_of(port_at(port).type.dtype));
+  }
+  return instance;
+}
+
+void Session::grow(Memory& memory, size_t bytes) {
+  // With some slack, sizes that creep upward reallocate only now and then.
+  const size_t needed = aligned_size(std::max<size_t>(bytes, 1));
+  const size_t roomy = std::max(needed, aligned_size(memory.bytes + memory.bytes / 4));
+  memory = {};
+  try {
+    memory = {module_->backend->allocate(roomy), roomy};
+  } catch (const OutOfMemoryError&) {
+    if (roomy == needed) throw;
+    memory = {module_->backend->allocate(needed), needed};
+  }
+}
+
+void Session::link(Instance& instance) {
+  const Schedule schedule(module_->variants[instance.bound.variant], instance.bound.sizes);
+  if (!arena_.data || schedule.arena_bytes() > arena_.bytes) {
+    arena_.data.reset();
+    for (Instance& other : instances_) other.executable.reset();
+    grow(arena_, schedule.arena_bytes());
+  }
+  instance.executable = module_->backend->link(
+      schedule.calls(arena_.data.get(), module_->inputs.size()), instance.bound.sizes);
+}
+
+void* Session::stage(size_t port, const Instance& instance) {
+  Binding& binding = bindings_[port];
+  if (!binding.staging.data || instance.bytes[port] > binding.staging.bytes) {
+    if (binding.staging.data && !is_input(port)) retired_.push_back(binding.staging.data);
+    grow(binding.staging, instance.bytes[port]);
+  }
+  binding.staged.data = binding.staging.data.get();
+  binding.staged.shape = instance.shapes[port];
+  return binding.staged.data;
+}
+
+size_t Session::overlapping_output(const void* data, size_t bytes, size_t end,
+                                   const Instance& instance) const {
+  const std::uintptr_t start = address_of(data);
+  for (size_t port = module_->inputs.size(); port < end; ++port) {
+    const std::uintptr_t other = address_of(addresses_[port]);
+    if (start < other + instance.bytes[port] && other < start + bytes) return port;
+  }
+  return end;
+}
+
+void Session::place_output(size_t port, const Instance& instance) {
+  Binding& binding = bindings_[port];
+  const Port& output = port_at(port);
+  const Shape& shape = instance.shapes[port];
+  const size_t bytes = instance.bytes[port];
+  if (binding.bound && binding.view.shape != shape) {
+    fail("output \"{}\" is bound as {}, but these inputs give {}; bind a tensor of that shape",
+         output.name, to_string(binding.view.shape), to_string(shape));
+  }
+  if (!binding.bound && allocator_) {
+    binding.view.data = allocator_(output.name, output.type.dtype, shape);
+    binding.view.dtype = output.type.dtype;
+    binding.view.shape = shape;
+    binding.view.strides.clear();
+    binding.view.device = device_;
+    if (binding.view.data == nullptr && bytes > 0) {
+      fail<OutOfMemoryError>("the output allocator gave no memory for \"{}\", of {} bytes",
+                             output.name, bytes);
+    }
+  }
+  const bool callers = binding.bound || allocator_;
+  const bool in_place = callers && bytes > 0 && usable_in_place(binding.view, device_);
+  binding.copied = callers && bytes > 0 && !in_place;
+  addresses_[port] = in_place ? binding.view.data : stage(port, instance);
+  binding.result = callers ? binding.view : binding.staged;
+  if (const size_t other = overlapping_output(addresses_[port], bytes, port, instance);
+      other != port) {
+    fail("outputs \"{}\" and \"{}\" overlap in memory; give each its own", port_at(other).name,
+         output.name);
+  }
+}
+
+void Session::place_input(size_t port, const Instance& instance) {
+  Binding& binding = bindings_[port];
+  const size_t bytes = instance.bytes[port];
+  const size_t end = bindings_.size();
+  const bool in_place = bytes > 0 && usable_in_place(binding.view, device_) &&
+                        overlapping_output(binding.view.data, bytes, end, instance) == end;
+  binding.copied = bytes > 0 && !in_place;
+  addresses_[port] = in_place ? binding.view.data : stage(port, instance);
+}
+
+void Session::enqueue(backend::Stream stream) {
+  Instance& instance = current_instance();
+  if (!instance.executable) link(instance);
+  has_results_ = false;
+  const size_t inputs = module_->inputs.size();
+  for (size_t port = inputs; port < bindings_.size(); ++port) place_output(port, instance);
+  for (size_t port = 0; port < inputs; ++port) place_input(port, instance);
+
+  backend::Backend& backend = *module_->backend;
+  // The run before may still be using the arena.
+  if (last_stream_ && *last_stream_ != stream) backend.switch_stream(stream);
+  last_stream_ = stream;
+  for (size_t port = 0; port < inputs; ++port) {
+    const Binding& binding = bindings_[port];
+    if (binding.copied) backend.copy(binding.view, binding.staged, stream);
+  }
+  instance.executable->run(addresses_, stream);
+  for (size_t port = inputs; port < bindings_.size(); ++port) {
+    const Binding& binding = bindings_[port];
+    if (binding.copied) backend.copy(binding.staged, binding.view, stream);
+  }
+  retired_.clear();
+  has_results_ = true;
+}
+
+void Session::synchronize() {
+  if (last_stream_) module_->backend->synchronize(*last_stream_);
+}
+
+const TensorView& Session::output(const std::string& name) const {
+  const size_t port = find_output(name);
+  if (!has_results_) fail("output \"{}\" has no value yet; call enqueue first", name);
+  return bindings_[port].result;
+}
+
+size_t Session::activation_bytes() const {
+  size_t bytes = arena_.bytes;
+  for (const Binding& binding : bindings_) bytes += binding.staging.bytes;
+  return bytes;
+}
+
+}  // namespace burnish::runtime

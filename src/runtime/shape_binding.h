@@ -1,0 +1,23 @@
+// From the caller's tensors to the values of the symbols, with every check on the way.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "runtime/module.h"
+
+namespace burnish::runtime {
+
+/// Throws unless the view has the port's type, rank and fixed sizes, and can be reached from
+/// `device`. It allocates nothing unless it throws.
+void check_view(const Port& port, bool is_input, const TensorView& view, Device device);
+
+struct BoundSizes {
+  Sizes sizes;
+  std::size_t variant = 0;  ///< The first whose profile fits.
+};
+
+/// Takes one shape for each input, each of which has passed `check_view`.
+BoundSizes bind_sizes(const Module& module, const std::vector<Shape>& shapes);
+
+}  // namespace burnish::runtime
