@@ -1,0 +1,132 @@
+// Runs a kernel that has no anchor: cuts its domain into blocks, and shares them among threads.
+#include <algorithm>
+#include <vector>
+
+#include "core/tensor.h"
+#include "cpu/machine.h"
+#include "cpu/routine.h"
+
+namespace burnish::cpu {
+namespace {
+
+/// Below this many instructions on single points, a task costs more to hand over than to do.
+constexpr int64_t kLeastTaskWork = 32768;
+
+struct Loop {
+  int cell = 0;
+  int64_t extent = 0;
+  int64_t step = 1;
+
+  int64_t count() const { return ceil_div(extent, step); }
+};
+
+int64_t block_count(std::span<const Loop> loops) {
+  int64_t count = 1;
+  for (const Loop& loop : loops) count *= loop.count();
+  return count;
+}
+
+class FusedJob {
+ public:
+  FusedJob(const Bytecode& code, const Sizes& sizes, int threads)
+      : code_(code), cells_(code.first_cells(sizes)) {
+    int64_t work = std::ssize(code.operations);
+    for (int cell = 0; cell < code.outer_count + code.inner_count; ++cell) {
+      loops_.push_back(
+          {cell, std::max<int64_t>(evaluate(code.variables[cell].extent(), sizes), 0)});
+      work *= loops_.back().extent;
+    }
+    Loop& row = loops_[code.row_cell];
+    Loop& column = loops_[code.column_cell];
+    const BlockShape shape = block_shape(code.axes, row.extent, column.extent);
+    row.step = shape.rows;
+    column.step = shape.columns;
+
+    const int64_t wanted = std::clamp<int64_t>(work / kLeastTaskWork, 1, tasks_for(threads));
+    const auto split = [&](Loop& loop, int64_t unit) {
+      while (!code.is_inner(loop.cell) && loop.step > 2 * unit &&
+             block_count(outer()) < std::min<int64_t>(wanted, threads)) {
+        loop.step = round_up(loop.step / 2, unit);
+      }
+    };
+    split(row, 1);
+    split(column, code.simd->lanes);
+    tasks_ = std::min(wanted, block_count(outer()));
+  }
+
+  void operator()(const Launch& launch) const {
+    const int64_t blocks = block_count(outer());
+    const int64_t rounds = block_count(inner());
+    launch.pool->run(tasks_, [&](int64_t task, int thread) {
+      Machine machine(code_, cells_, launch.slots, launch.scratch(thread));
+      sweep(machine, outer(), part_start(blocks, tasks_, task),
+            part_start(blocks, tasks_, task + 1), [&] {
+              for (const Phase& phase : code_.phases) {
+                if (phase.loops) {
+                  machine.reset(phase);
+                  sweep(machine, inner(), 0, rounds, [&] { machine.run(phase); });
+                } else {
+                  machine.run(phase);
+                }
+              }
+            });
+    });
+  }
+
+ private:
+  std::span<const Loop> outer() const { return std::span(loops_).first(code_.outer_count); }
+  std::span<const Loop> inner() const { return std::span(loops_).subspan(code_.outer_count); }
+
+  void move(Machine& machine, const Loop& loop, int64_t position) const {
+    machine.cell(loop.cell) = position;
+    const int64_t size = std::min(loop.step, loop.extent - position);
+    if (loop.cell == code_.row_cell) machine.shape().rows = size;
+    if (loop.cell == code_.column_cell) machine.shape().columns = size;
+  }
+
+  /// Puts the machine on each of the blocks from `first` up to `last` in turn.
+  template <class Body>
+  void sweep(Machine& machine, std::span<const Loop> loops, int64_t first, int64_t last,
+             const Body& body) const {
+    if (first == last) return;
+    int64_t rest = first;
+    for (size_t i = loops.size(); i-- > 0; rest /= loops[i].count()) {
+      move(machine, loops[i], rest % loops[i].count() * loops[i].step);
+    }
+    for (int64_t block = first; block < last; ++block) {
+      body();
+      for (size_t i = loops.size(); i-- > 0;) {
+        const int64_t next = machine.cell(loops[i].cell) + loops[i].step;
+        move(machine, loops[i], next < loops[i].extent ? next : 0);
+        if (next < loops[i].extent) break;
+      }
+    }
+  }
+
+  const Bytecode& code_;
+  std::vector<int64_t> cells_;
+  std::vector<Loop> loops_;
+  int64_t tasks_ = 0;
+};
+
+class FusedRoutine final : public Routine {
+ public:
+  explicit FusedRoutine(Bytecode code) : code_(std::move(code)) {}
+
+  Job bind(const Sizes& sizes, int threads) const override {
+    return {Machine::scratch_bytes(code_), FusedJob(code_, sizes, threads)};
+  }
+
+ private:
+  Bytecode code_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Routine> fused_routine(const kernel::Problem& problem, const Sizes& sizes,
+                                             const Simd& simd) {
+  return std::make_shared<FusedRoutine>(
+      compile(problem, choose_block_axes(problem.kernel, sizes), simd));
+}
+
+}  // namespace burnish::cpu

@@ -1,0 +1,70 @@
+// The inner loops, compiled once for each instruction set.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+#include "ir/scalar_function.h"
+
+namespace burnish::cpu {
+
+/// A block of values. A stride of 0 repeats them, and the column stride is 0 or 1.
+struct Plane {
+  const void* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+};
+
+/// Rows of floats to write.
+struct Rows {
+  float* data = nullptr;
+  int64_t stride = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+/// The most rows that one Strip has.
+constexpr int64_t kStripRows = 6;
+
+/// A few rows times one panel of columns, which is what the registers hold:
+///
+///   result[r, c] = Σ over t and k of a[t * kStripRows + r][offset + k] · b[t, k, c]
+struct Strip {
+  const float* const* a = nullptr;
+  int64_t offset = 0;
+  int64_t taps = 1;
+  int64_t depth = 0;
+  /// Dense, and aligned to a vector.
+  const float* b = nullptr;
+  /// Its columns are whole vectors, and at most a panel.
+  Rows result;
+  bool accumulate = false;
+  /// Memory to bring into the cache meanwhile, and how many bytes of it for each t and k.
+  const char* prefetch = nullptr;
+  int64_t prefetch_step = 0;
+};
+
+struct Simd {
+  /// Applies a function to float planes. Booleans are 0 and 1. The result may be an operand.
+  using Map = void (*)(const Plane* operands, const Rows& result);
+  /// Reduces a plane whose columns are contiguous to one value for each row, or for each column.
+  using Fold = void (*)(ir::Reduction, const Plane& x, int64_t rows, int64_t columns,
+                        float* result);
+
+  const char* name;
+  int64_t lanes;
+  int64_t panel_columns;
+  void (*multiply)(const Strip& strip);
+  /// Null for a function that has no vector form. A cast copies.
+  Map (*find_map)(ir::Fn fn);
+  Fold fold_each_row;
+  Fold fold_each_column;
+  /// Between float32 and any of float32, float16 and bfloat16.
+  void (*widen)(DType from, const void* source, float* target, int64_t count);
+  void (*narrow)(DType to, const float* source, void* target, int64_t count);
+};
+
+/// The best instruction set that this processor has.
+const Simd& best_simd();
+
+}  // namespace burnish::cpu

@@ -1,0 +1,29 @@
+// Runs graphs on a backend with no builder or runtime in between.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backend/backend.h"
+#include "ir/graph.h"
+
+namespace burnish::testing {
+
+/// Each step uses its candidate number `candidate`, modulo how many it has. Memory starts as NaN,
+/// and a write just outside any buffer fails the test.
+std::vector<Tensor> run_program(backend::Backend& backend, const ir::Graph& graph,
+                                const std::vector<Tensor>& inputs, int candidate = 0);
+
+/// Floats lie in [-1, 1), and integers in [-9, 9] or, if unsigned, in [0, 9].
+std::vector<Tensor> random_inputs(const ir::Graph& graph, const Sizes& sizes,
+                                  std::uint32_t seed = 1);
+
+/// Compares with ir::evaluate: integers exactly, and floats as closely as the coarsest type in the
+/// graph allows.
+void expect_matches_oracle_on(backend::Backend& backend, const ir::Graph& graph,
+                              const std::vector<Tensor>& inputs, int candidate = 0);
+/// The same, on random inputs.
+void expect_matches_oracle(backend::Backend& backend, const ir::Graph& graph,
+                           const Sizes& sizes = {}, int candidate = 0);
+
+}  // namespace burnish::testing
