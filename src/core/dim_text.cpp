@@ -11,8 +11,8 @@ namespace {
 using Kind = Atom::Kind;
 
 std::string operand_text(Dim dim) {
-  const bool plain =
-      dim.is_constant() || (dim.as_atom() != nullptr && dim.as_atom()->is_variable());
+  const bool plain = dim.is_constant() ? dim.value() >= 0
+                                       : dim.as_atom() != nullptr && dim.as_atom()->is_variable();
   return plain ? to_string(dim) : "(" + to_string(dim) + ")";
 }
 

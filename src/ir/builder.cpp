@@ -28,6 +28,15 @@ std::string constant_key(const Weight& weight) {
                      std::string_view(weight.resident->data<char>(), weight.resident->bytes()));
 }
 
+/// If `capped` is min(size, limit) for a number above 1: the limit.
+std::optional<Dim> cap_on(Dim size, Dim capped) {
+  const Atom* atom = capped.as_atom();
+  if (atom == nullptr || atom->kind != Atom::Kind::min) return std::nullopt;
+  const Dim limit = atom->left + atom->right - size;
+  const bool found = limit.is_constant() && limit.value() > 1 && min(size, limit) == capped;
+  return found ? std::optional(limit) : std::nullopt;
+}
+
 }  // namespace
 
 Value Builder::append(Op op, const Values& operands, Type type) {
@@ -93,6 +102,10 @@ void Builder::add_constraint(Constraint constraint) {
   const auto& [kind, left, right, origin] = constraint;
   const bool may_broadcast = kind == Kind::broadcasts_to && left.range().low <= 1;
   if (left == right || (may_broadcast && left == 1)) return;
+  // A table that is sliced to an input's length gives min(n, 512) == n, which reads better so.
+  if (const std::optional<Dim> limit = cap_on(right, left); limit && kind != Kind::at_most) {
+    return add_constraint({Kind::at_most, right, *limit, origin});
+  }
   if (kind == Kind::at_most && provably_le(left, right)) return;
   const Interval surplus = (left - right).range();
   if (!may_broadcast && (surplus.low > 0 || (surplus.high < 0 && kind != Kind::at_most))) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <numeric>
 
 #include "core/tensor.h"
@@ -32,8 +33,28 @@ Shape broadcast_strides(const Shape& shape) {
 
 double real(const Tensor& tensor, int64_t index) { return element(tensor, index).real; }
 
+Tensor expanded(const Tensor& x, const Shape& shape) {
+  return dense_copy(strided_view(x, shape, broadcast_strides(x.shape())));
+}
+
+/// Folding scales whole weight tensors, so this is a plain loop. One operation in float32 gives
+/// the same bits as in double, rounded to float32.
+template <class Operation>
+Tensor float_arithmetic(const Shape& shape, const std::vector<Tensor>& x, Operation operation) {
+  const Tensor left = x[0].converted(DType::float32);
+  const Tensor a = left.shape() == shape ? left : expanded(left, shape);
+  Tensor b = expanded(x[1].converted(DType::float32), shape);
+  std::transform(a.data<float>(), a.data<float>() + a.size(), b.data<float>(), b.data<float>(),
+                 operation);
+  return b;
+}
+
 Tensor map(Fn fn, DType dtype, const Shape& shape, const std::vector<Tensor>& operands) {
   if (fn == Fn::cast) return operands[0].converted(dtype);
+  if (compute_type(dtype) == DType::float32) {
+    if (fn == Fn::add) return float_arithmetic(shape, operands, std::plus{}).converted(dtype);
+    if (fn == Fn::mul) return float_arithmetic(shape, operands, std::multiplies{}).converted(dtype);
+  }
   Tensor result(dtype, shape);
   std::vector<Shape> strides;
   for (const Tensor& operand : operands) strides.push_back(broadcast_strides(operand.shape()));
@@ -96,9 +117,7 @@ class Evaluator {
   Tensor operator()(const Map& op) const { return map(op.fn, dtype_, shape_, in_); }
   Tensor operator()(const Reshape& /*op*/) const { return in_[0].reshaped(shape_); }
   Tensor operator()(const Reduce& op) const { return reduce(op.kind, op.axes, in_[0]); }
-  Tensor operator()(const Broadcast& /*op*/) const {
-    return dense_copy(strided_view(in_[0], shape_, broadcast_strides(in_[0].shape())));
-  }
+  Tensor operator()(const Broadcast& /*op*/) const { return expanded(in_[0], shape_); }
 
   Tensor operator()(const Transpose& op) const {
     const Shape dense = dense_strides(in_[0].shape());

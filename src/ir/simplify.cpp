@@ -129,6 +129,7 @@ class Identities {
       }
       return emit(both, {x_[0].operand(0)});
     }
+    if (const Result part = slice_of_one_part(op)) return part;
     const bool forward = std::ranges::all_of(op.step, [](int64_t step) { return step == 1; });
     return forward ? if_same_shape() : std::nullopt;
   }
@@ -146,12 +147,33 @@ class Identities {
 
   Result operator()(const Reduce& /*op*/) const { return if_same_shape(); }
 
+  Result operator()(const Attention& op) const {
+    if (x_.size() < 4) return std::nullopt;
+    const Value bias = before_broadcast(x_[3]);
+    const std::optional<Scalar> uniform = uniform_value(bias.node());
+    if (uniform && uniform->real == 0) return emit(op, {x_[0], x_[1], x_[2]});
+    return bias == x_[3] ? std::nullopt : Result(emit(op, {x_[0], x_[1], x_[2], bias}));
+  }
+
   template <class Other>
   Result operator()(const Other& /*op*/) const {
     return std::nullopt;
   }
 
  private:
+  /// A slice of a concatenation that reads only one of its operands.
+  Result slice_of_one_part(Slice op) const {
+    const auto* joined = x_[0].node().as<Concat>();
+    if (joined == nullptr || op.step[joined->axis] != 1) return std::nullopt;
+    Dim& start = op.start[joined->axis];
+    for (size_t i = 0; i < x_[0].node().inputs.size() && provably_le(0, start); ++i) {
+      const Dim size = x_[0].operand(i).shape()[joined->axis];
+      if (provably_le(start + op.shape[joined->axis], size)) return emit(op, {x_[0].operand(i)});
+      start = start - size;
+    }
+    return std::nullopt;
+  }
+
   Result if_same_shape() const {
     return x_[0].shape() == type_.shape ? Result(x_[0]) : std::nullopt;
   }

@@ -47,7 +47,16 @@ Value power(const OnnxNode& node) {
 }
 
 Value modulo(const OnnxNode& node) {
-  return map(node.flag("fmod") ? Fn::rem : Fn::mod, node.inputs());
+  if (node.flag("fmod")) return map(Fn::rem, node.inputs());
+  if (!is_float(node.input(0).dtype())) return map(Fn::mod, node.inputs());
+  // The result takes the divisor's sign, even where it is zero.
+  const Value rest = map(Fn::rem, node.inputs());
+  const Value divisor = node.input(1);
+  const Value zero = literal(rest, 0);
+  const Value negative = less(divisor, zero);
+  const Value shifted = select(map(Fn::equal, {less(rest, zero), negative}), rest, rest + divisor);
+  return map(Fn::select, rest.dtype(),
+             {map(Fn::equal, {rest, zero}), select(negative, literal(rest, -0.0), zero), shifted});
 }
 
 Value is_infinite(const OnnxNode& node) {

@@ -11,9 +11,11 @@ using Kind = ir::Constraint::Kind;
 
 Value gemm(const OnnxNode& node) {
   const auto operand = [&](size_t index, std::string_view transposed) {
-    const Value matrix = node.input(index);
-    if (matrix.rank() != 2) fail("input {} is {}, not a matrix", index, to_string(matrix.shape()));
-    return node.flag(transposed) ? swap_last_axes(matrix) : matrix;
+    const Value x = node.input(index);
+    const bool any_rank = index == 0 && node.opset() >= 29;
+    if (x.rank() != 2 && !any_rank)
+      fail("input {} is {}, not a matrix", index, to_string(x.shape()));
+    return node.flag(transposed) && x.rank() > 1 ? swap_last_axes(x) : x;
   };
   const Value y = matmul(operand(0, "transA"), operand(1, "transB")) * node.real("alpha", 1);
   const double beta = node.real("beta", 1);

@@ -1,0 +1,247 @@
+// Anchors round their operands to the wanted type. Every other node stays in the low type only if
+// its operands are in it already and its result cannot leave that type's range.
+#include <algorithm>
+#include <map>
+
+#include "core/fail.h"
+#include "core/tensor.h"
+#include "core/text.h"
+#include "ir/functions.h"
+#include "ir/rewrite.h"
+#include "passes/constants.h"
+#include "passes/passes.h"
+
+namespace burnish::passes {
+namespace {
+
+using namespace ir;
+
+/// Above this range lie mask constants, and below it epsilons.
+constexpr double kGreatestModest = 256;
+constexpr double kLeastModest = 0x1p-12;
+constexpr double kLeastNormalHalf = 0x1p-14;
+/// A table of more elements costs more to read than its extra bits are worth.
+constexpr int64_t kLargeConstant = 4096;
+
+bool is_adjustable(DType dtype) { return compute_type(dtype) == DType::float32; }
+bool is_view(const Node& node) { return node.is<Reshape, Transpose, Broadcast, Slice>(); }
+
+/// The constant that the value is a view of, or null.
+const Weight* viewed_weight(Value value) {
+  while (is_view(value.node())) value = value.operand(0);
+  return value.node().is<Constant>() ? value.node().as<Constant>()->weight.get() : nullptr;
+}
+
+/// A cast that is folded into the constant, if the value is a view of one.
+Value converted(Value value, DType dtype) {
+  if (value.dtype() == dtype || !is_view(value.node()) || viewed_weight(value) == nullptr) {
+    return cast(value, dtype);
+  }
+  return value.builder->emit(value.node().op, {converted(value.operand(0), dtype)});
+}
+
+bool is_large_table(const Weight& weight) {
+  const int64_t count = element_count(weight.shape);
+  return count > kLargeConstant && count != std::ranges::max(weight.shape);
+}
+
+/// For each source name, the position of the last pattern that matches it, or -1.
+std::vector<int64_t> match_layers(const Graph& graph, const PrecisionPolicy& policy) {
+  const std::vector<std::string>& names = graph.source_names;
+  std::vector<int64_t> entries(names.size(), -1);
+  for (int64_t entry = 0; entry < std::ssize(policy.layers); ++entry) {
+    const std::string& pattern = policy.layers[entry].first;
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (matches_glob(pattern, names[i])) entries[i] = entry;
+    }
+    if (std::ranges::count(entries, entry) == 0) {
+      fail("the layer pattern \"{}\" matches no node; use * for any text, in a name such as {}",
+           pattern,
+           quoted_list({names.end() - std::min<int64_t>(3, std::ssize(names)), names.end()}));
+    }
+  }
+  return entries;
+}
+
+class Assigner {
+ public:
+  Assigner(const Graph& graph, const PrecisionPolicy& policy, const Reporter& reporter)
+      : policy_(policy), reporter_(reporter), entries_(match_layers(graph, policy)) {}
+
+  std::optional<Value> replace(Rewriter& rewriter, NodeId id) {
+    const Graph& graph = rewriter.old();
+    const Node& node = graph[id];
+    if (node.inputs.empty() || !is_adjustable(node.type.dtype)) return std::nullopt;
+    Values x = rewriter.operands(id);
+    const Precision precision = precision_of(node);
+    const DType wanted = precision == Precision::fp16   ? DType::float16
+                         : precision == Precision::bf16 ? DType::bfloat16
+                                                        : DType::float32;
+    Op op = node.op;
+    if (precision == Precision::model || (is_half(wanted) && node.type.dtype == wanted)) {
+      if (!node.is<Map>()) convert_operands(node, x, node.type.dtype);
+    } else if (node.is_anchor()) {
+      if (auto* product = std::get_if<MatMul>(&op)) product->tf32 = precision == Precision::tf32;
+      if (auto* conv = std::get_if<Conv>(&op)) conv->tf32 = precision == Precision::tf32;
+      convert_operands(node, x, anchor_type(graph, node, x, wanted));
+    } else if (node.is(Fn::cast)) {
+      // The model's own casts say where it may be narrow and where it must be wide.
+      std::get<Map>(op).dtype = is_half(node.type.dtype) ? wanted : DType::float32;
+    } else if (auto* function = std::get_if<Map>(&op)) {
+      function->dtype = retype_map(function->fn, x, wanted);
+    } else if (!is_view(node)) {
+      convert_operands(node, x, follower_type(node, x, wanted));
+    }
+    return rewriter.builder().emit(op, x);
+  }
+
+ private:
+  Precision precision_of(const Node& node) const {
+    int64_t entry = -1;
+    for (const std::uint32_t source : node.sources) entry = std::max(entry, entries_[source]);
+    return entry < 0 ? policy_.precision : policy_.layers[entry].second;
+  }
+
+  /// An attention's bias holds mask constants, and may have any float type.
+  static size_t typed_operands(const Node& node) {
+    return node.is<Attention>() ? 3 : node.is<Gather>() ? 1 : node.inputs.size();
+  }
+
+  static void convert_operands(const Node& node, Values& x, DType dtype) {
+    for (size_t i = 0; i < typed_operands(node); ++i) x[i] = converted(x[i], dtype);
+  }
+
+  double magnitude(const Weight& weight) {
+    const auto [entry, fresh] = magnitudes_.try_emplace(&weight);
+    if (fresh) entry->second = largest_magnitude(weight.load());
+    return entry->second;
+  }
+
+  bool is_modest(const Weight& weight) {
+    const double largest = magnitude(weight);
+    return largest <= kGreatestModest && !(element_count(weight.shape) == 1 && is_tiny(weight));
+  }
+
+  bool is_tiny(const Weight& weight) {
+    return magnitude(weight) > 0 && magnitude(weight) < kLeastModest;
+  }
+
+  bool survives(const Weight& weight, DType dtype) {
+    if (weight.dtype == dtype || !is_half(dtype)) return true;
+    const double largest = magnitude(weight);
+    const bool vanishes = dtype == DType::float16 && largest > 0 && largest < kLeastNormalHalf;
+    return fits(largest, dtype) && !vanishes;
+  }
+
+  /// Whether some float operand varies, all that do are `low`, and the constants are modest.
+  bool operands_allow(const Values& x, DType low) {
+    bool varies = false;
+    for (const Value operand : x) {
+      if (!is_float(operand.dtype()) || viewed_weight(operand) != nullptr) continue;
+      if (operand.dtype() != low) return false;
+      varies = true;
+    }
+    return varies && std::ranges::all_of(x, [&](Value operand) {
+             const Weight* weight = viewed_weight(operand);
+             return weight == nullptr || !is_float(weight->dtype) || is_modest(*weight);
+           });
+  }
+
+  DType anchor_type(const Graph& graph, const Node& node, const Values& x, DType wanted) {
+    for (size_t i = 0; i < typed_operands(node); ++i) {
+      const Weight* weight = viewed_weight(x[i]);
+      if (weight == nullptr || survives(*weight, wanted)) continue;
+      const std::string name = node.sources.empty() ? "" : graph.source_names[node.sources[0]];
+      reporter_.log(LogLevel::warning,
+                    fmt::format("\"{}\" stays in fp32: its largest weight, {:g}, is outside the "
+                                "range of {}",
+                                name, magnitude(*weight), to_string(wanted)));
+      return DType::float32;
+    }
+    return wanted;
+  }
+
+  /// The type of a node that moves, picks, reduces or normalizes its operands.
+  DType follower_type(const Node& node, const Values& x, DType wanted) {
+    if (node.is<Gather>()) {
+      const Weight* table = viewed_weight(x[0]);
+      return table != nullptr && is_half(wanted) && survives(*table, wanted) ? wanted
+                                                                             : x[0].dtype();
+    }
+    const auto* reduction = node.as<Reduce>();
+    const bool grows = reduction != nullptr &&
+                       (reduction->kind == Reduction::sum || reduction->kind == Reduction::product);
+    return is_half(wanted) && !grows && operands_allow(x, wanted) ? wanted : DType::float32;
+  }
+
+  bool may_leave_range(Fn fn, const Values& x) {
+    switch (fn) {
+      case Fn::exp:
+      case Fn::pow:
+      case Fn::sinh:
+      case Fn::cosh:
+      case Fn::tan:
+        return true;
+      case Fn::mul:
+        return x[0] == x[1] || std::ranges::any_of(x, [&](Value operand) {
+                 const Weight* weight = viewed_weight(operand);
+                 return weight != nullptr && is_tiny(*weight);
+               });
+      case Fn::div:
+        return std::abs(uniform_real(x[1].node()).value_or(0)) < 1 / kGreatestModest;
+      default:
+        return false;
+    }
+  }
+
+  /// Libraries take a layer's bias only in the layer's own type.
+  bool narrow_bias(Value layer, Value& bias, DType low) {
+    if (!layer.node().is<Conv, MatMul>() || layer.dtype() != low ||
+        viewed_weight(layer.operand(1)) == nullptr || !is_per_channel(bias.node(), layer.node()) ||
+        product(bias.shape()) != layer.shape()[channel_axes(layer.node()).result] ||
+        !fits(magnitude(*viewed_weight(bias)), low)) {
+      return false;
+    }
+    bias = cast(bias, low);
+    return true;
+  }
+
+  /// The Map's result type. It narrows the constants that should be narrow too.
+  DType retype_map(Fn fn, Values& x, DType wanted) {
+    if (!is_half(wanted)) return DType::float32;
+    if (fn == Fn::add && (narrow_bias(x[0], x[1], wanted) || narrow_bias(x[1], x[0], wanted))) {
+      return wanted;
+    }
+    if (may_leave_range(fn, x) || !operands_allow(x, wanted)) return DType::float32;
+    for (Value& operand : x) {
+      const Weight* weight = viewed_weight(operand);
+      if (weight != nullptr && is_float(weight->dtype) && is_large_table(*weight)) {
+        operand = converted(operand, wanted);
+      }
+    }
+    return wanted;
+  }
+
+  const PrecisionPolicy& policy_;
+  const Reporter& reporter_;
+  std::vector<int64_t> entries_;
+  std::map<const Weight*, double> magnitudes_;
+};
+
+}  // namespace
+
+Graph assign_precision(const Graph& graph, const PrecisionPolicy& policy,
+                       const Reporter& reporter) {
+  Assigner assigner(graph, policy, reporter);
+  // Each output gets a cast to its own type, which vanishes where the type did not change.
+  Graph pinned = graph;
+  for (Port& output : pinned.outputs) {
+    const Node& node = graph[output.node];
+    output.node = pinned.add(Map{Fn::cast, node.type.dtype}, {output.node}, node.sources);
+  }
+  return Rewriter::run(pinned, [&](Rewriter& rewriter, NodeId id) {
+    return id < graph.nodes.size() ? assigner.replace(rewriter, id) : std::nullopt;
+  });
+}
+
+}  // namespace burnish::passes
