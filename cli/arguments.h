@@ -1,0 +1,53 @@
+// What the command line said, before any of it is interpreted.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "burnish/benchmark.h"
+#include "burnish/options.h"
+
+namespace burnish::cli {
+
+enum class Command : std::uint8_t { build, run, bench };
+
+struct Arguments {
+  Command command = Command::build;
+  std::string source;
+
+  std::string device = BuildOptions{}.device;
+  int threads = 0;
+  std::string timing_cache;
+  std::string tune = "missing";
+
+  std::string precision;
+  std::vector<std::string> layer_precisions;
+  std::vector<std::string> io_formats;
+  std::vector<std::string> shapes;
+  std::vector<std::string> profiles;
+  int optimization_level = BuildOptions{}.optimization_level;
+  std::size_t workspace_limit = BuildOptions{}.workspace_limit;
+  std::vector<std::string> disabled_libraries;
+  /// The flags given that an existing engine cannot honour.
+  std::vector<std::string> build_only_flags;
+
+  std::string engine_path;
+  bool layers = false;
+
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  std::string output_folder;
+  BenchmarkOptions benchmark;
+
+  bool json = false;
+  bool verbose = false;
+  bool quiet = false;
+};
+
+/// Gives nothing if it only printed help or the version. Throws InputError on bad usage.
+std::optional<Arguments> parse_arguments(int argc, char** argv);
+
+}  // namespace burnish::cli

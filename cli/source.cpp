@@ -1,0 +1,171 @@
+#include "source.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <sstream>
+#include <utility>
+
+namespace burnish::cli {
+namespace {
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts;
+  std::istringstream stream(text + separator);
+  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
+  return parts;
+}
+
+/// Splits at the last "=", since a name in a model may hold any character.
+std::pair<std::string, std::string> split_assignment(const std::string& flag,
+                                                     const std::string& text,
+                                                     const std::string& example) {
+  const std::size_t equals = text.rfind('=');
+  if (equals == std::string::npos || equals == 0 || equals + 1 == text.size()) {
+    throw InputError(
+        fmt::format("{0} {1}: expected NAME=VALUE, as in {0} {2}", flag, text, example));
+  }
+  return {text.substr(0, equals), text.substr(equals + 1)};
+}
+
+template <class Map>
+void insert_once(const std::string& flag, Map& map, const std::string& name,
+                 typename Map::mapped_type value) {
+  if (!map.emplace(name, std::move(value)).second) {
+    throw InputError(fmt::format("{} names \"{}\" twice; give it once", flag, name));
+  }
+}
+
+Profile parse_profile(const std::string& flag, const std::vector<std::string>& entries) {
+  Profile profile;
+  for (const std::string& entry : entries) {
+    const auto [name, text] = split_assignment(flag, entry, "x=1x16:4x128:8x512");
+    std::vector<Shape> shapes;
+    for (const std::string& part : split(text, ':')) shapes.push_back(parse_shape(part));
+    if (shapes.size() != 1 && shapes.size() != 3) {
+      throw InputError(fmt::format("{} {}: give one shape, or three as MIN:OPT:MAX", flag, entry));
+    }
+    insert_once(flag, profile, name, {shapes.front(), shapes[shapes.size() / 2], shapes.back()});
+  }
+  return profile;
+}
+
+/// Once the profiles are settled, --shape can only choose the size to run at.
+void check_shapes_select_size(const Arguments& arguments, const std::string& settled_by) {
+  for (const auto& [name, range] : parse_profile("--shape", arguments.shapes)) {
+    if (arguments.command == Command::build || range.min != range.max) {
+      throw InputError(
+          fmt::format("--shape cannot set the range of \"{}\", because {} already does; with run "
+                      "or bench it may give one shape to run at",
+                      name, settled_by));
+    }
+  }
+}
+
+std::vector<Profile> parse_profiles(const Arguments& arguments) {
+  std::vector<Profile> profiles;
+  for (const std::string& text : arguments.profiles) {
+    profiles.push_back(parse_profile("--profile", split(text, ',')));
+  }
+  if (!profiles.empty()) {
+    check_shapes_select_size(arguments, "--profile");
+  } else if (!arguments.shapes.empty()) {
+    profiles.push_back(parse_profile("--shape", arguments.shapes));
+  }
+  return profiles;
+}
+
+template <class Options>
+Options shared_options(const Arguments& arguments) {
+  LogLevel threshold = arguments.verbose ? LogLevel::debug : LogLevel::info;
+  if (arguments.quiet) threshold = LogLevel::warning;
+  Options options;
+  options.device = arguments.device;
+  options.threads = arguments.threads;
+  options.timing_cache = arguments.timing_cache;
+  options.log = [threshold](LogLevel level, const std::string& message) {
+    if (level < threshold) return;
+    fmt::print(stderr, "{}{}\n", level == LogLevel::warning ? "warning: " : "", message);
+  };
+  if (!arguments.quiet) options.progress = console_progress();
+  return options;
+}
+
+BuildOptions build_options(const Arguments& arguments) {
+  auto options = shared_options<BuildOptions>(arguments);
+  if (!arguments.precision.empty()) options.precision = parse_precision(arguments.precision);
+  for (const std::string& entry : arguments.layer_precisions) {
+    const auto [pattern, precision] =
+        split_assignment("--layer-precision", entry, "'/head/*=fp32'");
+    options.layer_precisions.emplace_back(pattern, parse_precision(precision));
+  }
+  for (const std::string& entry : arguments.io_formats) {
+    const auto [name, format] = split_assignment("--io-format", entry, "x=uint8:hwc");
+    insert_once("--io-format", options.io_formats, name, format);
+  }
+  options.profiles = parse_profiles(arguments);
+  options.optimization_level = arguments.optimization_level;
+  options.workspace_limit = arguments.workspace_limit;
+  options.disabled_libraries = arguments.disabled_libraries;
+  return options;
+}
+
+}  // namespace
+
+Engine open_engine(const Arguments& arguments) {
+  const std::filesystem::path path = arguments.source;
+  const TunePolicy tune = parse_tune_policy(arguments.tune);
+  // A damaged engine should be reported as one, and not as a damaged model.
+  if (!is_engine_file(path) && path.extension() != ".engine") {
+    const BuildOptions options = build_options(arguments);
+    return build(Network::from_onnx(path), options);
+  }
+  if (!arguments.build_only_flags.empty()) {
+    throw InputError(fmt::format("{} is an engine, so {} cannot apply; pass the ONNX model instead",
+                                 arguments.source, fmt::join(arguments.build_only_flags, ", ")));
+  }
+  check_shapes_select_size(arguments, "the engine");
+  auto options = shared_options<LoadOptions>(arguments);
+  options.tune = tune;
+  return Engine::load(path, options);
+}
+
+std::map<std::string, Shape> requested_shapes(const Arguments& arguments) {
+  std::map<std::string, Shape> shapes;
+  for (const auto& [name, range] : parse_profile("--shape", arguments.shapes)) {
+    shapes[name] = range.opt;
+  }
+  return shapes;
+}
+
+std::map<std::string, std::filesystem::path> named_files(const std::string& flag,
+                                                         const std::vector<std::string>& values,
+                                                         const std::vector<TensorInfo>& tensors) {
+  std::map<std::string, std::filesystem::path> files;
+  for (const std::string& value : values) {
+    const std::size_t equals = value.find('=');
+    if (equals == std::string::npos) {
+      if (tensors.size() != 1) {
+        throw InputError(fmt::format("{} {}: say which tensor it is, as NAME=FILE", flag, value));
+      }
+      insert_once(flag, files, tensors.front().name, value);
+    } else {
+      const std::string name = value.substr(0, equals);
+      check_name(flag, name, tensors);
+      insert_once(flag, files, name, value.substr(equals + 1));
+    }
+  }
+  return files;
+}
+
+void check_name(const std::string& flag, const std::string& name,
+                const std::vector<TensorInfo>& tensors) {
+  std::vector<std::string> names;
+  for (const TensorInfo& tensor : tensors) names.push_back(tensor.name);
+  if (std::ranges::find(names, name) == names.end()) {
+    throw InputError(fmt::format("{}: the model has no \"{}\"; use one of \"{}\"", flag, name,
+                                 fmt::join(names, "\", \"")));
+  }
+}
+
+}  // namespace burnish::cli

@@ -1,0 +1,29 @@
+// Turns the arguments into an engine and its inputs.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "arguments.h"
+#include "burnish/burnish.h"
+
+namespace burnish::cli {
+
+/// Loads the source if it is an engine, and builds it if it is a model.
+Engine open_engine(const Arguments& arguments);
+
+/// The sizes that --shape asks for: each range's `opt`.
+std::map<std::string, Shape> requested_shapes(const Arguments& arguments);
+
+/// Reads NAME=FILE values. The name may be left out if `tensors` has only one.
+std::map<std::string, std::filesystem::path> named_files(const std::string& flag,
+                                                         const std::vector<std::string>& values,
+                                                         const std::vector<TensorInfo>& tensors);
+
+/// Throws unless `name` is one of `tensors`.
+void check_name(const std::string& flag, const std::string& name,
+                const std::vector<TensorInfo>& tensors);
+
+}  // namespace burnish::cli
