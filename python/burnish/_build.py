@@ -1,0 +1,113 @@
+"""The two ways to get an engine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+from burnish import _arguments as check
+from burnish import _core
+from burnish._arguments import Path, Ranges
+from burnish._engine import Engine
+from burnish._errors import InputError
+
+Progress = bool | Callable[[str, int, int], object]
+
+
+class ModelProto(Protocol):
+    def SerializeToString(self) -> bytes: ...  # noqa: N802
+
+
+def _network_of(model: object) -> _core.Network:
+    if isinstance(model, _core.Network):
+        return model
+    if isinstance(model, str | os.PathLike):
+        return _core.Network.from_onnx(model)
+    if isinstance(model, bytes | bytearray | memoryview):
+        return _core.Network.from_onnx_bytes(bytes(model))
+    if hasattr(model, "SerializeToString"):
+        return _core.Network.from_onnx_bytes(model.SerializeToString())
+    raise InputError(
+        f"cannot build from a {type(model).__name__}; pass an ONNX file's path or bytes, an "
+        "onnx.ModelProto or a burnish.Network (torch.onnx.export converts a PyTorch module)"
+    )
+
+
+def build(
+    model: Path | bytes | ModelProto | _core.Network,
+    *,
+    device: str = "auto",
+    precision: str | None = None,
+    layer_precisions: Mapping[str, str] | None = None,
+    io_formats: Mapping[str, str] | None = None,
+    shapes: Ranges | Sequence[Ranges] | None = None,
+    threads: int = 0,
+    optimization_level: int = 3,
+    workspace_limit: int = 1 << 30,
+    timing_cache: Path | None = None,
+    disabled_libraries: Sequence[str] = (),
+    progress: Progress = True,
+) -> Engine:
+    """Optimizes an ONNX model and tunes it for one device.
+
+    Args:
+        model: A path, a serialized model, an `onnx.ModelProto` or a `Network`.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        precision: "fp32", "tf32", "fp16" or "bf16". The default is the model's own types.
+        layer_precisions: Precisions by node-name pattern. Later entries win.
+        io_formats: By input or output name: a type, "chw", "hwc" or "type:layout".
+        shapes: By input name: a shape, or (min, opt, max). A list gives several profiles.
+        threads: CPU threads. 0 means every core that the process may use.
+        optimization_level: 0 times nothing. Each level up to 5 times more candidates.
+        workspace_limit: The most scratch memory, in bytes, that one layer may use.
+        timing_cache: A file of tuning results, read if it exists and then updated.
+        disabled_libraries: Which of "cublaslt" and "cudnn" may not compete.
+        progress: Whether a long build reports to standard error, or a function of
+            (phase, done, total) to call instead. The function may raise to stop the build.
+    """
+    if isinstance(disabled_libraries, str):
+        disabled_libraries = [disabled_libraries]
+    return Engine(
+        _core.build(
+            _network_of(model),
+            str(device),
+            "model" if precision is None else check.text("precision", precision),
+            list(check.texts_by_name("layer_precisions", layer_precisions).items()),
+            check.texts_by_name("io_formats", io_formats),
+            check.profiles(shapes),
+            check.count("threads", threads),
+            check.count("optimization_level", optimization_level),
+            check.count("workspace_limit", workspace_limit, bits=63),
+            check.path("timing_cache", timing_cache or ""),
+            [check.text("each disabled library", name) for name in disabled_libraries],
+            progress or False,
+        )
+    )
+
+
+def load(
+    path: Path,
+    *,
+    device: str = "auto",
+    tune: str = "missing",
+    threads: int = 0,
+    timing_cache: Path | None = None,
+    progress: Progress = True,
+) -> Engine:
+    """Loads an engine file onto any device.
+
+    `tune` says what to do if the file holds no tuning for that device: time the "missing" layers,
+    "never" time and take the cost model's guess, or raise an "error". The other options are those
+    of `build`.
+    """
+    return Engine(
+        _core.load(
+            check.path("the engine", path),
+            str(device),
+            check.text("tune", tune),
+            check.count("threads", threads),
+            check.path("timing_cache", timing_cache or ""),
+            progress or False,
+        )
+    )

@@ -1,0 +1,72 @@
+"""The plain values that an engine reports."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+
+class ShapeRange(NamedTuple):
+    """An engine is right for every shape from `min` to `max`, and tuned at `opt`."""
+
+    min: Shape
+    opt: Shape
+    max: Shape
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. `shape` has -1 where the size varies, and `axes` has each as text."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    axes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    """One step of a run, with the model's nodes that it computes as `sources`."""
+
+    kind: str
+    tactic: str
+    dtype: str
+    sources: tuple[str, ...]
+    tuned_microseconds: float
+
+
+@dataclass(frozen=True)
+class BuildStats:
+    """The work that building or loading took."""
+
+    tactics_timed: int
+    kernels_compiled: int
+    weight_bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Milliseconds."""
+
+    min: float
+    mean: float
+    median: float
+    p90: float
+    p95: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True)
+class BenchmarkResult:
+    """`throughput` is in runs per second. `latency` is compute plus the two transfers."""
+
+    iterations: int
+    throughput: float
+    shapes: dict[str, Shape]
+    latency: Distribution
+    enqueue: Distribution
+    host_to_device: Distribution
+    compute: Distribution
+    device_to_host: Distribution
