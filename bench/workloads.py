@@ -1,0 +1,111 @@
+"""The scoreboard's workloads: real architectures, seeded random weights, no downloads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+Workload = tuple[nn.Module, tuple[Tensor, ...]]
+
+
+class FirstOutput(nn.Module):
+    """Calls a Hugging Face model with named inputs and returns its first output."""
+
+    def __init__(self, model: nn.Module, names: tuple[str, ...], **fixed: object) -> None:
+        super().__init__()
+        self.model, self.names, self.fixed = model, names, fixed
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        named = dict(zip(self.names, inputs, strict=True))
+        return self.model(**named, **self.fixed, return_dict=False)[0]
+
+
+def image_model(name: str, batch: int) -> Workload:
+    import timm
+
+    return timm.create_model(name), (torch.randn(batch, 3, 224, 224),)
+
+
+def r2plus1d() -> Workload:
+    import torchvision
+
+    return torchvision.models.video.r2plus1d_18(), (torch.randn(4, 3, 35, 224, 224),)
+
+
+def bert(batch: int, tokens: int = 128) -> Workload:
+    from transformers import BertConfig, BertModel
+
+    model = BertModel(BertConfig(), add_pooling_layer=False)
+    ids = torch.randint(0, model.config.vocab_size, (batch, tokens))
+    lengths = torch.randint(tokens // 2, tokens, (batch, 1))
+    mask = (torch.arange(tokens) < lengths).long()
+    return FirstOutput(model, ("input_ids", "attention_mask")), (ids, mask)
+
+
+def sd14_unet() -> Workload:
+    from diffusers import UNet2DConditionModel
+
+    model = UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
+    inputs = (torch.randn(2, 4, 64, 64), torch.full((2,), 500.0), torch.randn(2, 77, 768))
+    return FirstOutput(model, ("sample", "timestep", "encoder_hidden_states")), inputs
+
+
+def pythia_12b(tokens: int = 20) -> Workload:
+    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+
+    config = GPTNeoXConfig(
+        vocab_size=50688,
+        hidden_size=5120,
+        num_hidden_layers=36,
+        num_attention_heads=40,
+        intermediate_size=20480,
+    )
+    ids = torch.randint(0, config.vocab_size, (1, tokens))
+    return FirstOutput(GPTNeoXForCausalLM(config), ("input_ids",), use_cache=False), (ids,)
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "resnet50-b1": lambda: image_model("resnet50", 1),
+    "resnet50-b128": lambda: image_model("resnet50", 128),
+    "efficientnet-b0-b1": lambda: image_model("efficientnet_b0", 1),
+    "vit-b16-b1": lambda: image_model("vit_base_patch16_224", 1),
+    "vit-b16-b64": lambda: image_model("vit_base_patch16_224", 64),
+    "bert-base-b1": lambda: bert(1),
+    "bert-base-b64": lambda: bert(64),
+    "r2plus1d-b4": r2plus1d,
+    "sd14-unet-b2": sd14_unet,
+    "pythia-12b-t20": pythia_12b,
+}
+
+
+@torch.no_grad()
+def settle_batch_norms(model: nn.Module, example: Tensor) -> None:
+    """Gives batch norms real statistics, so that a wrong early layer shows in the output.
+
+    Freshly initialized, these networks all but ignore their input. With these scales another
+    input moves the output by 2% or more, while FP16 rounding moves it by about 0.1%.
+    """
+    norms = [m for m in model.modules() if isinstance(m, (nn.BatchNorm2d, nn.BatchNorm3d))]
+    if not norms:
+        return
+    for norm in norms:
+        nn.init.uniform_(norm.weight, 0.3, 0.6)
+        nn.init.normal_(norm.bias, mean=0.3, std=0.1)
+        norm.momentum = 1.0
+    model.train()(example if len(example) > 1 else example.repeat(16, 1, 1, 1).normal_())
+
+
+def load(name: str, device: str = "cuda", dtype: torch.dtype = torch.float16) -> Workload:
+    """Creates the weights on `device` in `dtype`, so a 12B model never exists in FP32."""
+    torch.manual_seed(0)
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with torch.device(device):
+            model, inputs = WORKLOADS[name]()
+    finally:
+        torch.set_default_dtype(previous)
+    settle_batch_norms(model, inputs[0])
+    return model.eval().requires_grad_(False), inputs
