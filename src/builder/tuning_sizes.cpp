@@ -30,16 +30,23 @@ Shape alternatives(const Sizes& sizes, int64_t present) {
   return values;
 }
 
-/// Each free symbol alone, and then those that are equal now and may have to stay so.
-std::vector<Names> movable_groups(const Names& free, const Sizes& sizes) {
+/// Free symbols that are equal now, as an image's sides are, and then each one alone.
+std::vector<Names> movable_groups(const Constraints& constraints, const Names& free,
+                                  const Sizes& sizes) {
+  Dims constrained;
+  for (const ir::Constraint& constraint : constraints) {
+    collect_variables(constraint.left, constrained);
+    collect_variables(constraint.right, constrained);
+  }
   std::vector<Names> groups;
   std::map<int64_t, Names> by_size;
   for (const std::string& name : free) {
+    if (std::ranges::count(constrained, name, &Dim::name) == 0) continue;
     groups.push_back({name});
     by_size[sizes.at(name)].push_back(name);
   }
   for (const auto& entry : by_size) {
-    if (entry.second.size() > 1) groups.push_back(entry.second);
+    if (entry.second.size() > 1) groups.insert(groups.begin(), entry.second);
   }
   return groups;
 }
@@ -48,7 +55,7 @@ std::vector<Names> movable_groups(const Names& free, const Sizes& sizes) {
 Sizes mend(const Constraints& constraints, const Names& free, Sizes sizes) {
   for (int64_t broken = count_broken(constraints, sizes); broken > 0;) {
     Sizes best = sizes;
-    for (const Names& group : movable_groups(free, sizes)) {
+    for (const Names& group : movable_groups(constraints, free, sizes)) {
       Sizes trial = sizes;
       for (const int64_t value : alternatives(sizes, sizes.at(group.front()))) {
         if (broken == 0) break;
