@@ -6,6 +6,7 @@
 #include <cstring>
 #include <random>
 
+#include "core/fail.h"
 #include "core/tensor.h"
 #include "ir/evaluate.h"
 #include "ir/text.h"
@@ -38,15 +39,15 @@ class GuardedMemory {
     return result;
   }
 
-  void expect_guards_intact() {
+  void check_guards() {
     for (const Block& block : blocks_) {
       for (const size_t offset : {size_t{0}, kGuard + block.bytes}) {
         const Tensor guard =
             download(static_cast<char*>(block.memory.get()) + offset, DType::uint8, {kGuard});
-        EXPECT_EQ(std::count(guard.data<uint8_t>(), guard.data<uint8_t>() + kGuard, kPoison),
-                  kGuard)
-            << "written " << (offset == 0 ? "before" : "after") << " a buffer of " << block.bytes
-            << " bytes";
+        if (std::count(guard.data<uint8_t>(), guard.data<uint8_t>() + kGuard, kPoison) == kGuard)
+          continue;
+        fail<Error>("memory was written {} a buffer of {} bytes", offset == 0 ? "before" : "after",
+                    block.bytes);
       }
     }
   }
@@ -69,6 +70,16 @@ class GuardedMemory {
   std::vector<Block> blocks_;
 };
 
+double tolerance_of(const ir::Node& node) {
+  const bool tf32 = (node.is<ir::MatMul>() && node.as<ir::MatMul>()->tf32) ||
+                    (node.is<ir::Conv>() && node.as<ir::Conv>()->tf32);
+  if (tf32 || node.type.dtype == DType::float16) return 2e-3;
+  if (node.type.dtype == DType::bfloat16) return 1.6e-2;
+  return node.type.dtype == DType::float32 ? 1e-5 : 1e-12;
+}
+
+}  // namespace
+
 Sizes sizes_of(const ir::Graph& graph, const std::vector<Tensor>& inputs) {
   Sizes sizes;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -79,16 +90,6 @@ Sizes sizes_of(const ir::Graph& graph, const std::vector<Tensor>& inputs) {
   }
   return sizes;
 }
-
-double tolerance_of(const ir::Node& node) {
-  const bool tf32 = (node.is<ir::MatMul>() && node.as<ir::MatMul>()->tf32) ||
-                    (node.is<ir::Conv>() && node.as<ir::Conv>()->tf32);
-  if (tf32 || node.type.dtype == DType::float16) return 2e-3;
-  if (node.type.dtype == DType::bfloat16) return 1.6e-2;
-  return node.type.dtype == DType::float32 ? 1e-5 : 1e-12;
-}
-
-}  // namespace
 
 std::vector<Tensor> run_program(backend::Backend& backend, const ir::Graph& graph,
                                 const std::vector<Tensor>& inputs, int candidate) {
@@ -108,8 +109,7 @@ std::vector<Tensor> run_program(backend::Backend& backend, const ir::Graph& grap
   std::vector<backend::Call> calls;
   std::vector<void*> activations(program.buffers.size());
   for (const kernel::Step& step : program.steps) {
-    const std::vector<std::string> tactics =
-        backend.candidates(step.problem, sizes, {.level = 5, .workspace_limit = size_t{1} << 30U});
+    const std::vector<std::string> tactics = backend.candidates(step.problem, sizes, kEveryTactic);
     const backend::Routine& routine = *routines.emplace_back(
         backend.prepare(step.problem, sizes, tactics[candidate % tactics.size()], code));
     backend::Call call{.routine = &routine, .workspace = memory.allocate(routine.workspace(sizes))};
@@ -138,7 +138,7 @@ std::vector<Tensor> run_program(backend::Backend& backend, const ir::Graph& grap
   const std::unique_ptr<backend::Executable> executable = backend.link(calls, sizes);
   executable->run(ports, nullptr);
   backend.synchronize(nullptr);
-  memory.expect_guards_intact();
+  memory.check_guards();
 
   std::vector<Tensor> outputs;
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
@@ -168,21 +168,38 @@ std::vector<Tensor> random_inputs(const ir::Graph& graph, const Sizes& sizes, st
   return inputs;
 }
 
-void expect_matches_oracle_on(backend::Backend& backend, const ir::Graph& graph,
-                              const std::vector<Tensor>& inputs, int candidate) {
-  SCOPED_TRACE("candidate " + std::to_string(candidate) + " of\n" + ir::to_string(graph));
-  const std::vector<Tensor> expected = ir::evaluate(graph, inputs);
+std::string difference_from(const std::vector<Tensor>& expected, backend::Backend& backend,
+                            const ir::Graph& graph, const std::vector<Tensor>& inputs,
+                            int candidate) {
+  const auto report = [&](const std::string& what) {
+    return fmt::format("{}\non {} with candidate {}, for\n{}", what, backend.fingerprint(),
+                       candidate, ir::to_string(graph));
+  };
   std::vector<Tensor> actual;
-  ASSERT_NO_THROW(actual = run_program(backend, graph, inputs, candidate));
+  try {
+    actual = run_program(backend, graph, inputs, candidate);
+  } catch (const std::exception& error) {
+    return report(error.what());
+  }
   double tolerance = 0;
   for (const ir::Node& node : graph.nodes) tolerance = std::max(tolerance, tolerance_of(node));
   for (size_t i = 0; i < expected.size(); ++i) {
-    if (is_float(expected[i].dtype())) {
-      EXPECT_LE(relative_error(actual[i], expected[i]), tolerance) << "output " << i;
-    } else {
-      EXPECT_EQ(to_integers(actual[i]), to_integers(expected[i])) << "output " << i;
+    if (!is_float(expected[i].dtype())) {
+      if (to_integers(actual[i]) != to_integers(expected[i]))
+        return report(fmt::format("output {} differs", i));
+    } else if (const double error = relative_error(actual[i], expected[i]); !(error <= tolerance)) {
+      return report(
+          fmt::format("output {} is off by {:.3g}, and {} is allowed", i, error, tolerance));
     }
   }
+  return {};
+}
+
+void expect_matches_oracle_on(backend::Backend& backend, const ir::Graph& graph,
+                              const std::vector<Tensor>& inputs, int candidate) {
+  const std::string difference =
+      difference_from(ir::evaluate(graph, inputs), backend, graph, inputs, candidate);
+  EXPECT_TRUE(difference.empty()) << difference;
 }
 
 void expect_matches_oracle(backend::Backend& backend, const ir::Graph& graph, const Sizes& sizes,

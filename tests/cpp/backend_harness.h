@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "backend/backend.h"
@@ -9,8 +10,13 @@
 
 namespace burnish::testing {
 
+inline const backend::SearchOptions kEveryTactic{.level = 5, .workspace_limit = size_t{1} << 30U};
+
+/// The values that these inputs give to the graph's symbols.
+Sizes sizes_of(const ir::Graph& graph, const std::vector<Tensor>& inputs);
+
 /// Each step uses its candidate number `candidate`, modulo how many it has. Memory starts as NaN,
-/// and a write just outside any buffer fails the test.
+/// and a write just outside any buffer throws.
 std::vector<Tensor> run_program(backend::Backend& backend, const ir::Graph& graph,
                                 const std::vector<Tensor>& inputs, int candidate = 0);
 
@@ -18,8 +24,13 @@ std::vector<Tensor> run_program(backend::Backend& backend, const ir::Graph& grap
 std::vector<Tensor> random_inputs(const ir::Graph& graph, const Sizes& sizes,
                                   std::uint32_t seed = 1);
 
-/// Compares with ir::evaluate: integers exactly, and floats as closely as the coarsest type in the
-/// graph allows.
+/// Runs the graph and describes what is wrong, or gives an empty string. Integers must be exact,
+/// and floats as close as the coarsest type in the graph allows.
+std::string difference_from(const std::vector<Tensor>& expected, backend::Backend& backend,
+                            const ir::Graph& graph, const std::vector<Tensor>& inputs,
+                            int candidate);
+
+/// Expects no difference from ir::evaluate.
 void expect_matches_oracle_on(backend::Backend& backend, const ir::Graph& graph,
                               const std::vector<Tensor>& inputs, int candidate = 0);
 /// The same, on random inputs.

@@ -1,0 +1,137 @@
+// What is particular to the CPU: its own transcendental functions, conversions and threads.
+#include <bit>
+#include <cfloat>
+#include <future>
+
+#include "backend_suite.h"
+#include "burnish/error.h"
+#include "core/tensor.h"
+#include "cpu/backend.h"
+#include "cpu/formula.h"
+#include "ir/evaluate.h"
+#include "kernel/lower.h"
+
+namespace burnish::testing {
+namespace {
+
+/// Floats of every sign and exponent, with infinities and NaNs among them.
+Tensor floats_of_every_size() {
+  constexpr std::uint32_t kStep = 20011;
+  Tensor values(DType::float32, {UINT32_MAX / kStep});
+  for (std::uint32_t i = 0; i < values.size(); ++i)
+    values.data<float>()[i] = std::bit_cast<float>(i * kStep);
+  values.data<float>()[1] = INFINITY;
+  values.data<float>()[2] = -INFINITY;
+  return values;
+}
+
+double units_in_last_place(float actual, float expected) {
+  if (actual == expected || (std::isnan(actual) && std::isnan(expected))) return 0;
+  if (!std::isfinite(actual) || !std::isfinite(expected)) return INFINITY;
+  const float size = std::abs(expected);
+  return std::abs(double{actual} - expected) / (double{std::nextafter(size, INFINITY)} - size);
+}
+
+void expect_within(double units, const std::string& text, const Tensor& input) {
+  const ir::Graph graph = ir::parse_graph(text);
+  const Tensor expected = ir::evaluate(graph, {input})[0].converted(DType::float32);
+  for (const auto& backend : cpu_backends(1)) {
+    const Tensor actual = run_program(*backend, graph, {input})[0].converted(DType::float32);
+    for (int64_t i = 0; i < input.size(); ++i) {
+      ASSERT_LE(units_in_last_place(actual.data<float>()[i], expected.data<float>()[i]), units)
+          << text << "\nat " << element(input, i).real << " on " << backend->fingerprint();
+    }
+  }
+}
+
+TEST(Cpu, VectorFunctionsAreRightToAFewUnitsInTheLastPlace) {
+  const Tensor input = floats_of_every_size();
+  for (const char* function : {"exp", "erf", "tanh", "sigmoid", "rsqrt"}) {
+    expect_within(3, fmt::format("x = input f32[n]\ny = {} x\nreturn y", function), input);
+  }
+  for (const char* function : {"sqrt", "floor", "ceil", "relu"}) {
+    expect_within(0, fmt::format("x = input f32[n]\ny = {} x\nreturn y", function), input);
+  }
+}
+
+TEST(Cpu, SixteenBitConversionsAreExact) {
+  for (const DType dtype : {DType::float16, DType::bfloat16}) {
+    const Tensor all(dtype, {1 << 16});
+    for (int i = 0; i < all.size(); ++i)
+      all.data<std::uint16_t>()[i] = static_cast<std::uint16_t>(i);
+    expect_within(
+        0, fmt::format("x = input {}[n]\ny = cast x dtype=f32\nreturn y", short_name(dtype)), all);
+    expect_within(0,
+                  fmt::format("x = input f32[n]\ny = cast x dtype={}\nreturn y", short_name(dtype)),
+                  floats_of_every_size());
+  }
+}
+
+TEST(Cpu, FormulasAgreeWithDims) {
+  const auto symbol = [](const std::string& name) { return Dim::symbol(name, -20, 20); };
+  for (const char* text : {"7", "3*a-b+1", "a*a*b-(a+2*b)/3", "min(a,b*b)%5*max(a/2,b%3)+a"}) {
+    const Dim dim = parse_dim(text, symbol);
+    Dims variables{symbol("a"), symbol("b")};
+    const cpu::Formula formula(dim, variables);
+    for (Shape at{0, 0}; advance(at, {41, 41});) {
+      const std::array cells{at[0] - 20, at[1] - 20};
+      ASSERT_EQ(formula(cells.data()), evaluate(dim, {{"a", cells[0]}, {"b", cells[1]}})) << text;
+    }
+  }
+}
+
+constexpr const char* kLayer = R"(
+  x = input f32[n,96]
+  w = constant f32[96,200]
+  p = matmul x w
+  y = softmax p axis=1
+  return y)";
+
+TEST(Cpu, ThreadCountsThatExceedTheWork) {
+  for (const int threads : {2, 7, 16}) {
+    for (const int rows : {1, 50, 500}) {
+      expect_matches_oracle(*cpu::create_backend(threads), ir::parse_graph(kLayer), {{"n", rows}});
+    }
+  }
+}
+
+TEST(Cpu, SeveralCallersShareOneBackend) {
+  const auto backend = cpu::create_backend(2);
+  const ir::Graph graph = ir::parse_graph(kLayer);
+  std::vector<std::future<std::string>> callers;
+  for (int caller = 0; caller < 4; ++caller) {
+    callers.push_back(std::async(std::launch::async, [&, caller] {
+      const std::vector<Tensor> inputs = random_inputs(graph, {{"n", 60 + caller}}, caller);
+      const std::vector<Tensor> expected = ir::evaluate(graph, inputs);
+      std::string found;
+      for (int run = 0; run < 20; ++run)
+        found += difference_from(expected, *backend, graph, inputs, 0);
+      return found;
+    }));
+  }
+  for (std::future<std::string>& caller : callers) EXPECT_EQ(caller.get(), "");
+}
+
+TEST(Cpu, MeasureRejectsARoutineThatDisagreesWithTheFirst) {
+  const auto backend = cpu::create_backend(1);
+  backend::CodeCache code;
+  const auto problem_of = [&](const char* function) {
+    const std::string text = fmt::format("x = input f32[100]\ny = {} x\nreturn y", function);
+    return kernel::lower(ir::parse_graph(text), backend->target()).steps.at(0).problem;
+  };
+  const auto prepare = [&](const kernel::Problem& problem) {
+    return backend->prepare(problem, {}, backend->candidates(problem, {}, {}).at(0), code);
+  };
+  const auto right = prepare(problem_of("exp"));
+  const auto wrong = prepare(problem_of("tanh"));
+  const std::array routines{right.get(), wrong.get(), right.get()};
+  const std::vector<backend::Measurement> measured =
+      backend->measure(problem_of("exp"), {}, routines);
+  ASSERT_EQ(measured.size(), 3U);
+  EXPECT_TRUE(measured[0].microseconds && measured[2].microseconds);
+  EXPECT_FALSE(measured[1].microseconds);
+  EXPECT_THROW(backend->prepare(problem_of("exp"), {}, "cublaslt", code), Error);
+}
+
+}  // namespace
+}  // namespace burnish::testing
