@@ -204,6 +204,7 @@ Model parse(std::string_view bytes, TensorReader tensors) {
   const bool starts_as_model = bytes.front() == '\x08';
   Model model;
   bool has_graph = false;
+  bool has_opsets = false;
   try {
     for (pbf_reader message(bytes.data(), bytes.size()); message.next();) {
       if (message.tag() == kGraph) {
@@ -211,6 +212,7 @@ Model parse(std::string_view bytes, TensorReader tensors) {
         has_graph = true;
       } else if (message.tag() == kOpsetImport) {
         read_opset(read_message(message), model);
+        has_opsets = true;
       } else {
         message.skip();
       }
@@ -219,7 +221,7 @@ Model parse(std::string_view bytes, TensorReader tensors) {
     has_graph = false;
   }
   if (!has_graph && !starts_as_model) fail("not an ONNX model; export one with torch.onnx.export");
-  if (!has_graph || model.opset == 0) {
+  if (!has_graph || !has_opsets) {
     fail("the ONNX file is truncated or damaged ({} bytes); download or export it again",
          bytes.size());
   }

@@ -19,7 +19,7 @@ struct OnnxType {
 };
 
 // TensorProto.DataType, by number.
-constexpr std::array<OnnxType, 25> kTypes{{
+constexpr std::array<OnnxType, 27> kTypes{{
     {"not a tensor", {}},
     {"float", DType::float32},
     {"uint8", DType::uint8},
@@ -45,6 +45,8 @@ constexpr std::array<OnnxType, 25> kTypes{{
     {"int4", {}},
     {"float4e2m1", {}},
     {"float8e8m0", {}},
+    {"uint2", {}},
+    {"int2", {}},
 }};
 
 bool is_listed(int64_t code) { return code >= 0 && code < std::ssize(kTypes); }

@@ -16,7 +16,9 @@ class ModelImporter {
       : model_(model), signature_(signature) {}
 
   ir::Graph run() {
-    if (model_.opset < kOldestOpset || model_.opset > kNewestOpset) {
+    const auto is_standard = [](const onnx::Node& node) { return node.domain.empty(); };
+    if (std::ranges::any_of(model_.nodes, is_standard) &&
+        (model_.opset < kOldestOpset || model_.opset > kNewestOpset)) {
       fail<UnsupportedError>(
           "its opset is {}, and Burnish reads {} to {}; convert it with onnx.version_converter",
           model_.opset, kOldestOpset, kNewestOpset);

@@ -109,6 +109,12 @@ Value split_heads(const OnnxNode& node, size_t index, std::string_view heads) {
                    {0, 2, 1, 3});
 }
 
+/// Gives the axes other names, which constraints make true.
+Value with_shape(Value x, const Dims& shape) {
+  for (size_t i = 0; i < shape.size(); ++i) x.builder->require(Kind::equal, x.shape()[i], shape[i]);
+  return reshape(x, shape);
+}
+
 Value attention(const OnnxNode& node) {
   if (node.has_input(4) || node.has_input(6) || node.real("softcap", 0) != 0 ||
       node.integer("left_window_size", -1) != -1 || node.integer("right_window_size", -1) != -1) {
@@ -116,8 +122,11 @@ Value attention(const OnnxNode& node) {
         "a key-value cache, valid lengths, windows and softcap are not supported");
   }
   const Value q = split_heads(node, 0, "q_num_heads");
-  const Value k = split_heads(node, 1, "kv_num_heads");
-  Values operands{q, k, cast(split_heads(node, 2, "kv_num_heads"), q.dtype())};
+  Value k = split_heads(node, 1, "kv_num_heads");
+  Value v = split_heads(node, 2, "kv_num_heads");
+  k = with_shape(k, {q.shape()[0], k.shape()[1].value(), k.shape()[2], q.shape()[3].value()});
+  v = with_shape(v, {q.shape()[0], k.shape()[1], k.shape()[2], v.shape()[3].value()});
+  Values operands{q, k, cast(v, q.dtype())};
   const Dims scores{q.shape()[0], q.shape()[1], q.shape()[2], k.shape()[2]};
   Value bias = literal(q, 0);
   const auto keep = [&](Value allowed) { bias = select(allowed, bias, literal(q, -INFINITY)); };
@@ -130,6 +139,7 @@ Value attention(const OnnxNode& node) {
     }
     // A mask with too few keys hides the rest.
     if (Dims after(bias.rank(), 0); bias.rank() > 0 && bias.shape().back() != 1) {
+      node.builder().require(Kind::at_most, bias.shape().back(), scores[3]);
       after.back() = scores[3] - bias.shape().back();
       bias =
           node.builder().emit(ir::Pad{Dims(bias.rank(), 0), after}, {bias, literal(q, -INFINITY)});

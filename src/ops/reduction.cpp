@@ -70,7 +70,12 @@ Value softmax(Value x, int64_t axis) { return x.builder->emit(ir::Softmax{axis},
 
 Value log_softmax(Value x, int64_t axis) {
   const Value shifted = widened(x) - reduce(Reduction::max, widened(x), {axis});
-  return cast(shifted - log_sum(map(Fn::exp, {shifted}), {axis}), x.dtype());
+  // The maximum's own term, 1, would swallow the small ones, so it joins them only in log(1 +
+  // rest).
+  const Value is_top = map(Fn::equal, {shifted, literal(x, 0)});
+  const Value ties = sum(cast(is_top, shifted.dtype()), {axis}) - 1;
+  const Value rest = sum(select(is_top, literal(x, 0), map(Fn::exp, {shifted})), {axis}) + ties;
+  return cast(shifted - map(Fn::softplus, {map(Fn::log, {rest})}), x.dtype());
 }
 
 Value normalize(const OnnxNode& node, Value x, const Shape& axes, bool center = true) {
