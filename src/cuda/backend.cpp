@@ -1,0 +1,206 @@
+#include "cuda/backend.h"
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <mutex>
+
+#include "core/fail.h"
+#include "core/tensor.h"
+#include "cuda/own_routine.h"
+#include "cuda/rival.h"
+#include "cuda/test_bench.h"
+
+namespace burnish::cuda {
+namespace {
+
+using backend::Stream;
+
+class EventStopwatch final : public backend::Stopwatch {
+ public:
+  explicit EventStopwatch(Gpu gpu) : gpu_(std::move(gpu)) {}
+
+  void mark(Stream stream) override {
+    const ContextScope scope(gpu_.context);
+    if (used_ == events_.size()) events_.push_back(gpu_.create_event());
+    check(driver().cuEventRecord(events_[used_++].get(), static_cast<CUstream>(stream)),
+          "marking a time");
+  }
+
+  std::vector<double> laps() override {
+    const ContextScope scope(gpu_.context);
+    std::vector<double> result;
+    for (size_t i = 1; i < used_; ++i)
+      result.push_back(milliseconds_between(events_[i - 1].get(), events_[i].get()));
+    used_ = 0;
+    return result;
+  }
+
+ private:
+  Gpu gpu_;
+  std::vector<Shared<CUevent>> events_;
+  size_t used_ = 0;
+};
+
+class CudaBackend final : public backend::Backend {
+ public:
+  explicit CudaBackend(int device)
+      : gpu_(device), support_(gpu_), rivals_{create_cublas(gpu_), create_cudnn(gpu_)} {}
+
+  Device device() const override { return Device::cuda(gpu_.index); }
+  std::string fingerprint() const override {
+    return fmt::format("{} sm_{}", gpu_.name, gpu_.hardware.capability);
+  }
+  kernel::Target target() const override { return {.vector_operands = true}; }
+
+  std::shared_ptr<void> allocate(size_t bytes) override {
+    const ContextScope scope(gpu_.context);
+    return gpu_.allocate(bytes);
+  }
+
+  std::shared_ptr<void> allocate_pinned(size_t bytes) override {
+    const ContextScope scope(gpu_.context);
+    return gpu_.allocate_pinned(bytes);
+  }
+
+  void copy(const TensorView& source, const TensorView& target, Stream stream) override {
+    const size_t bytes = element_count(source.shape) * size_of(source.dtype);
+    if (bytes == 0) return;
+    const ContextScope scope(gpu_.context);
+    const auto on_host = [](const TensorView& view) {
+      return view.device.kind == Device::Kind::cpu;
+    };
+    if (is_dense(source) && is_dense(target)) {
+      return check(driver().cuMemcpyAsync(device_address(target.data), device_address(source.data),
+                                          bytes, static_cast<CUstream>(stream)),
+                   "copying a tensor");
+    }
+    if (!on_host(source) && !on_host(target))
+      return support_.copy_strided(source, target, static_cast<CUstream>(stream));
+    if (on_host(source) && on_host(target)) {
+      synchronize(stream);
+      return copy_elements(source, target);
+    }
+    // Strides do not cross the bus, so the tensor goes through a dense one on the strided side.
+    const TensorView& strided = is_dense(source) ? target : source;
+    const std::shared_ptr<void> memory =
+        on_host(strided) ? allocate_host(bytes) : gpu_.allocate(bytes);
+    const TensorView dense{memory.get(), source.dtype, source.shape, {}, strided.device};
+    copy(source, dense, stream);
+    copy(dense, target, stream);
+    synchronize(stream);
+  }
+
+  void synchronize(Stream stream) override {
+    const ContextScope scope(gpu_.context);
+    check(driver().cuStreamSynchronize(static_cast<CUstream>(stream)), "waiting for the GPU");
+  }
+
+  void switch_stream(Stream next) override {
+    // The earlier stream may no longer exist, so there is nothing to record an event on.
+    const ContextScope scope(gpu_.context);
+    if (!is_capturing(static_cast<CUstream>(next)))
+      check(driver().cuCtxSynchronize(), "waiting for the GPU");
+  }
+
+  std::shared_ptr<void> create_stream() override {
+    const ContextScope scope(gpu_.context);
+    return gpu_.create_stream();
+  }
+
+  std::unique_ptr<backend::Stopwatch> create_stopwatch() override {
+    return std::make_unique<EventStopwatch>(gpu_);
+  }
+
+  std::vector<std::string> candidates(const kernel::Problem& problem, const Sizes& sizes,
+                                      const backend::SearchOptions& options) override {
+    constexpr std::array<size_t, 6> kOwnTactics{1, 2, 4, 8, 14, 28};
+    const size_t count = kOwnTactics.at(options.level);
+    const bool anchored = problem.product() != nullptr || problem.attention() != nullptr;
+    std::vector<std::string> names =
+        own_tactics(problem, sizes, gpu_.hardware, anchored ? count : (count + 1) / 2);
+    const ContextScope scope(gpu_.context);
+    for (const std::unique_ptr<Rival>& rival : rivals_) {
+      if (options.level == 0 || std::ranges::count(options.disabled_libraries, rival->name()) > 0)
+        continue;
+      try {
+        for (const std::string& variant : rival->variants(problem, sizes, options))
+          names.push_back(rival->name() + ":" + variant);
+      } catch (const DeviceError&) {
+        // Preparing the bare name fails in the same way, which puts the reason in the tuner's log.
+        names.push_back(rival->name());
+      }
+    }
+    return names;
+  }
+
+  std::shared_ptr<const backend::Routine> prepare(const kernel::Problem& problem,
+                                                  const Sizes& sizes, const std::string& tactic,
+                                                  backend::CodeCache& code) override {
+    const ContextScope scope(gpu_.context);
+    for (const std::unique_ptr<Rival>& rival : rivals_) {
+      if (tactic == rival->name()) rival->variants(problem, sizes, {});
+      const std::string prefix = rival->name() + ":";
+      if (tactic.starts_with(prefix))
+        return rival->prepare(problem, sizes, tactic.substr(prefix.size()), code);
+    }
+    return std::make_shared<OwnRoutine>(gpu_, generate(problem, tactic, gpu_.hardware), code);
+  }
+
+  std::vector<backend::Measurement> measure(
+      const kernel::Problem& problem, const Sizes& sizes,
+      std::span<const backend::Routine* const> routines) override {
+    const std::scoped_lock lock(tuning_);
+    const ContextScope scope(gpu_.context);
+    if (!bench_) bench_ = std::make_unique<TestBench>(gpu_, support_);
+    return bench_->measure(problem, sizes, routines);
+  }
+
+  void end_tuning() override {
+    const std::scoped_lock lock(tuning_);
+    bench_.reset();
+  }
+
+  std::unique_ptr<backend::Executable> link(std::span<const backend::Call> calls,
+                                            const Sizes& sizes) override {
+    const ContextScope scope(gpu_.context);
+    return std::make_unique<LaunchList>(gpu_, calls, sizes);
+  }
+
+ private:
+  Gpu gpu_;
+  SupportKernels support_;
+  std::array<std::unique_ptr<Rival>, 2> rivals_;
+  std::mutex tuning_;
+  std::unique_ptr<TestBench> bench_;
+};
+
+}  // namespace
+
+Census take_census() {
+  Census census;
+  try {
+    const CUresult result = driver().cuInit(0);
+    if (result == CUDA_ERROR_NO_DEVICE)
+      return {0, "the driver shows no GPU; check CUDA_VISIBLE_DEVICES and nvidia-smi", false};
+    check(result, "starting the driver; check that nvidia-smi works");
+    check(driver().cuDeviceGetCount(&census.devices), "counting the GPUs");
+  } catch (const DeviceError& error) {
+    std::error_code ignored;
+    return {0, error.what(), std::filesystem::exists("/dev/nvidiactl", ignored)};
+  }
+  return census;
+}
+
+std::shared_ptr<backend::Backend> create_backend(int device) {
+  const Census census = take_census();
+  if (census.devices == 0)
+    fail<DeviceError>("no CUDA GPU is available: {}; or use the device \"cpu\"", census.reason);
+  if (device < 0 || device >= census.devices) {
+    fail<DeviceError>("there is no cuda:{}; this machine has cuda:0 to cuda:{}", device,
+                      census.devices - 1);
+  }
+  return std::make_shared<CudaBackend>(device);
+}
+
+}  // namespace burnish::cuda

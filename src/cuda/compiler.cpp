@@ -1,0 +1,98 @@
+#include "cuda/compiler.h"
+
+#include <nvrtc.h>
+
+#include <array>
+#include <memory>
+
+#include "core/fail.h"
+#include "core/hash.h"
+#include "cuda/library.h"
+
+namespace burnish::cuda {
+namespace {
+
+// clang-format off
+#define BURNISH_NVRTC_FUNCTIONS(X) \
+  X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) X(nvrtcGetErrorString) \
+  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
+// clang-format on
+
+struct Nvrtc {
+  explicit Nvrtc(int driver_version) {
+    std::vector<std::string> sonames{"libnvrtc.so.12"};
+    if (driver_version == 0 || driver_version >= 13000)
+      sonames.insert(sonames.begin(), "libnvrtc.so.13");
+    const Library library(sonames, sonames.size() == 1
+                                       ? "run \"pip install nvidia-cuda-nvrtc-cu12\""
+                                       : "run \"pip install nvidia-cuda-nvrtc\"");
+    BURNISH_NVRTC_FUNCTIONS(BURNISH_FIND_FUNCTION)
+  }
+
+  void check(nvrtcResult result) const {
+    if (result != NVRTC_SUCCESS)
+      fail<DeviceError>("NVRTC reported {}", nvrtcGetErrorString(result));
+  }
+
+  BURNISH_NVRTC_FUNCTIONS(BURNISH_DECLARE_FUNCTION)
+};
+
+/// The suffix unlocks wgmma.
+std::string architecture(int capability) {
+  return fmt::format("-arch=sm_{}{}", capability, capability == 90 ? "a" : "");
+}
+
+constexpr std::array kOptions{"-std=c++17", "-default-device", "-w"};
+
+}  // namespace
+
+const std::vector<DeviceHeader>& device_headers() {
+  static const std::vector<DeviceHeader> headers{
+#include "device_headers.inc"
+  };
+  return headers;
+}
+
+std::string code_key(std::string_view source, int capability) {
+  static const std::string fixed = [] {
+    std::string all = fmt::format("{}", fmt::join(kOptions, " "));
+    for (const DeviceHeader& header : device_headers()) all += header.text;
+    return digest(all);
+  }();
+  return digest(fmt::format("{} {} {}", fixed, architecture(capability), source));
+}
+
+std::string compile(const std::string& source, int capability, int driver_version) {
+  static const Nvrtc nvrtc(driver_version);
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const DeviceHeader& header : device_headers()) {
+    names.push_back(header.name);
+    texts.push_back(header.text);
+  }
+  nvrtcProgram program = nullptr;
+  nvrtc.check(nvrtc.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu",
+                                       static_cast<int>(names.size()), texts.data(), names.data()));
+  const std::unique_ptr<nvrtcProgram, decltype(nvrtc.nvrtcDestroyProgram)> owner(
+      &program, nvrtc.nvrtcDestroyProgram);
+
+  const std::string target = architecture(capability);
+  std::vector<const char*> options(kOptions.begin(), kOptions.end());
+  options.push_back(target.c_str());
+  size_t size = 0;
+  if (nvrtc.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data()) !=
+      NVRTC_SUCCESS) {
+    nvrtc.check(nvrtc.nvrtcGetProgramLogSize(program, &size));
+    std::string log(size, '\0');
+    nvrtc.check(nvrtc.nvrtcGetProgramLog(program, log.data()));
+    fail<DeviceError>(
+        "NVRTC could not compile a kernel with {}; check that it supports this GPU:\n{}", target,
+        log.c_str());
+  }
+  nvrtc.check(nvrtc.nvrtcGetCUBINSize(program, &size));
+  std::string cubin(size, '\0');
+  nvrtc.check(nvrtc.nvrtcGetCUBIN(program, cubin.data()));
+  return cubin;
+}
+
+}  // namespace burnish::cuda

@@ -1,0 +1,144 @@
+// The main loop of matrix products and implicit-GEMM convolutions. P is generated: it holds the
+// tile shape, the geometry and the epilogue.
+#pragma once
+
+#include "product_math.cuh"
+
+// A stride of 8 modulo 32 floats spreads a warp's sums over the banks.
+constexpr int kSumPadding = 8;
+
+// Runs the epilogue on the sums in shared memory. With a split depth, each block of the cluster
+// adds up and finishes its own share of the tile, always in the same order.
+template <class P, class Params, class Index>
+INLINE void finish_tile(const Params& p, const float* sums, Index batch, Index first_row,
+                        Index first_column) {
+  constexpr int kGroups = P::kTileColumns / P::kWidth;
+  constexpr int kShare = P::kTileRows * kGroups / P::kSplit;
+  constexpr int kTrips = (kShare + P::kThreads - 1) / P::kThreads;
+  // Several results are finished before any is stored, so that their loads overlap.
+  constexpr int kTogether = kTrips < 4 ? kTrips : 4;
+  const auto g = P::geometry(p);
+  const Index groups = g.columns / P::kWidth;
+  _Pragma("unroll 1") for (int first = 0; first < kTrips; first += kTogether) {
+    typename P::Result results[kTogether][P::kWidth];
+    Index rows[kTogether], columns[kTogether];
+    bool inside[kTogether];
+    UNROLL for (int i = 0; i < kTogether; ++i) {
+      const int local = (first + i) * P::kThreads + threadIdx.x;
+      const int item = blockIdx.x % P::kSplit * kShare + local % kShare;
+      const float* source =
+          sums + item / kGroups * (P::kTileColumns + kSumPadding) + item % kGroups * P::kWidth;
+      float total[P::kWidth];
+      if constexpr (P::kSplit == 1) {
+        load_packet(total, source);
+      } else {
+        UNROLL for (int block = 0; block < P::kSplit; ++block) {
+          float part[P::kWidth];
+          load_packet(part, in_block(source, block));
+          UNROLL for (int e = 0; e < P::kWidth; ++e) total[e] =
+              block == 0 ? part[e] : total[e] + part[e];
+        }
+      }
+      rows[i] = first_row + item / kGroups;
+      columns[i] = first_column / P::kWidth + item % kGroups;
+      inside[i] = local < kShare && rows[i] < g.rows && columns[i] < groups;
+      P::finish(p, batch, fn_min<Index>(rows[i], g.rows - 1), fn_min<Index>(columns[i], groups - 1),
+                total, results[i]);
+    }
+    UNROLL for (int i = 0; i < kTogether; ++i) {
+      if (inside[i]) P::store(p, batch, rows[i], columns[i], results[i]);
+    }
+  }
+}
+
+template <class P, class Params>
+INLINE void product(const Params& p) {
+  using T = typename P::Element;
+  using Index = typename P::Index;
+  constexpr int kWarpRows = P::kTileRows / P::kWarpsDown;
+  constexpr int kWarpColumns = P::kTileColumns / (P::kThreads / 32 / P::kWarpsDown);
+  constexpr int kABytes = P::kTileRows * kLineBytes;
+  constexpr int kStageBytes = kABytes + P::kTileColumns * kLineBytes;
+  constexpr int kLineElements = kLineBytes / sizeof(T);
+
+  // Neighbouring blocks share their rows of `a`, which then come from L2.
+  const auto g = P::geometry(p);
+  const Index across = (g.columns + P::kTileColumns - 1) / P::kTileColumns;
+  const Index down = (g.rows + P::kTileRows - 1) / P::kTileRows;
+  const Index tile = blockIdx.x / P::kSplit;
+  const Index first_column = fn_remainder_of(tile, across) * P::kTileColumns;
+  const Index first_row = fn_remainder_of(quotient(tile, across), down) * P::kTileRows;
+  const Index batch = quotient(tile, across * down);
+
+  // Steps past the end of the depth load zeros, so every block of a cluster can take as many.
+  const Index steps =
+      ((g.depth * g.taps + kLineElements - 1) / kLineElements + P::kSplit - 1) / P::kSplit;
+  const Index first_step = blockIdx.x % P::kSplit * steps;
+
+  char* const shared = shared_memory();
+  const TileLoader<P> loader(g, P::a(p), P::b(p), batch, first_row, first_column);
+
+  // Fill the pipeline. Weights are asked for while the previous kernel is still running.
+  if constexpr (!P::kBIsWeight) wait_for_previous_kernel();
+  _Pragma("unroll 1") for (int stage = 0; stage < P::kStages - 1 && stage < steps; ++stage) {
+    loader.load_b(shared + stage * kStageBytes + kABytes, first_step + stage);
+  }
+  if (threadIdx.x < P::kTileColumns / P::kWidth &&
+      first_column + threadIdx.x * P::kWidth < g.columns) {
+    P::prefetch_weights(p, batch, first_row, first_column / P::kWidth + threadIdx.x);
+  }
+  if constexpr (P::kBIsWeight) wait_for_previous_kernel();
+  _Pragma("unroll 1") for (int stage = 0; stage < P::kStages - 1; ++stage) {
+    if (stage < steps) loader.load_a(shared + stage * kStageBytes, first_step + stage);
+    commit_copies();
+  }
+
+  const int warp = threadIdx.x / 32;
+  const int warp_row = warp % P::kWarpsDown * kWarpRows;
+  const int warp_column = warp / P::kWarpsDown * kWarpColumns;
+  float sums[kWarpRows / 16][kWarpColumns / 8][4] = {};
+  int stage = 0;
+  _Pragma("unroll 1") for (Index step = 0; step < steps; ++step) {
+    // After the barrier this stage is full, and the one before it is free to be refilled.
+    wait_for_copies<P::kStages - 2>();
+    if constexpr (P::kMath == Math::wgmma) publish_to_wgmma();
+    __syncthreads();
+    const char* a = shared + stage * kStageBytes;
+    const char* b = a + kABytes + warp_column * kLineBytes;
+    if constexpr (P::kMath == Math::wgmma)
+      start_wgmma<P>(sums[0], a + warp_row / 64 * 64 * kLineBytes, b);
+
+    if (step + P::kStages - 1 < steps) {
+      char* free = shared + (stage == 0 ? P::kStages - 1 : stage - 1) * kStageBytes;
+      loader.load_a(free, first_step + step + P::kStages - 1);
+      loader.load_b(free + kABytes, first_step + step + P::kStages - 1);
+    }
+    commit_copies();
+
+    if constexpr (P::kMath == Math::wgmma) finish_wgmma(sums[0]);
+    if constexpr (P::kMath == Math::mma) multiply_with_mma<T>(sums, a + warp_row * kLineBytes, b);
+    if constexpr (P::kMath == Math::fma) multiply_with_fma<T>(sums, a + warp_row * kLineBytes, b);
+    stage = stage + 1 == P::kStages ? 0 : stage + 1;
+  }
+
+  // The sums pass through shared memory, so that the epilogue reads and writes whole vectors.
+  __syncthreads();
+  float* const staged = reinterpret_cast<float*>(shared);
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int i = 0; i < kWarpRows / 8; ++i) {
+    UNROLL for (int j = 0; j < kWarpColumns / 8; ++j) {
+      const float pair[2] = {sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]};
+      store_packet(staged + (warp_row + 8 * i + lane / 4) * (P::kTileColumns + kSumPadding) +
+                       warp_column + 8 * j + lane % 4 * 2,
+                   pair);
+    }
+  }
+  if constexpr (P::kSplit == 1) {
+    __syncthreads();
+  } else {
+    sync_cluster();
+  }
+  finish_tile<P>(p, staged, batch, first_row, first_column);
+  // A block's shared memory must outlive its neighbours' reads.
+  if constexpr (P::kSplit > 1) sync_cluster();
+}

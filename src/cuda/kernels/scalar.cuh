@@ -1,0 +1,166 @@
+// Conversions, index arithmetic, and one `fn_` function for each row of ir/scalar_function.cpp.
+#pragma once
+
+#include "ptx.cuh"
+
+template <class To, class From>
+INLINE To convert(From x) {
+  if constexpr (is_same<To, From>) {
+    return x;
+  } else if constexpr (is_same<From, f16>) {
+    return convert<To>(to_float(x));
+  } else if constexpr (is_same<From, bf16>) {
+    return convert<To>(__uint_as_float(static_cast<u32>(x.bits) << 16));
+  } else if constexpr (is_half<To>) {
+    return To{static_cast<u16>(round_pair<To>(static_cast<float>(x), 0.0F))};
+  } else if constexpr (is_real<From> && !is_real<To> && !is_same<To, bool>) {
+    constexpr From kLimit = 9223372036854775808.0;
+    constexpr i64 kMost = 9223372036854775807LL;
+    if (is_same<To, u64> && x >= 0 && x < 2 * kLimit) return static_cast<To>(x);
+    return static_cast<To>(x != x        ? 0
+                           : x >= kLimit ? kMost
+                           : x < -kLimit ? -kMost - 1
+                                         : static_cast<i64>(x));
+  } else {
+    return static_cast<To>(x);
+  }
+}
+
+template <class T, int N, class Value>
+INLINE void load_packet(Value (&values)[N], const T* source) {
+  const Packet<T, N> packet = *reinterpret_cast<const Packet<T, N>*>(source);
+  UNROLL for (int i = 0; i < N; ++i) values[i] = convert<Value>(packet.at[i]);
+}
+
+template <class T, int N, class Value>
+INLINE void store_packet(T* target, const Value (&values)[N]) {
+  if constexpr (is_half<T> && N % 2 == 0) {
+    Packet<u32, N / 2> pairs;
+    UNROLL for (int i = 0; i < N / 2; ++i) pairs.at[i] =
+        round_pair<T>(values[2 * i], values[2 * i + 1]);
+    *reinterpret_cast<Packet<u32, N / 2>*>(target) = pairs;
+  } else {
+    Packet<T, N> packet;
+    UNROLL for (int i = 0; i < N; ++i) packet.at[i] = convert<T>(values[i]);
+    *reinterpret_cast<Packet<T, N>*>(target) = packet;
+  }
+}
+
+// Unsigned division is the cheaper, so it serves wherever the dividend cannot be negative.
+INLINE i32 quotient(i32 a, i32 b) { return static_cast<u32>(a) / static_cast<u32>(b); }
+INLINE i64 quotient(i64 a, i64 b) { return static_cast<u64>(a) / static_cast<u64>(b); }
+
+#define UNARY(name, result)    \
+  template <class T>           \
+  INLINE auto fn_##name(T a) { \
+    return result;             \
+  }
+#define BINARY(name, result)        \
+  template <class T>                \
+  INLINE auto fn_##name(T a, T b) { \
+    return result;                  \
+  }
+
+BINARY(remainder_of, a - quotient(a, b) * b)
+BINARY(floor_quotient, a / b - (a % b < 0 ? 1 : 0))
+
+// Signed overflow is undefined, so integers go through an unsigned type to wrap.
+#define WRAPPING(name, op)                                             \
+  template <class T>                                                   \
+  INLINE T fn_##name(T a, T b) {                                       \
+    if constexpr (is_real<T>) return a op b;                           \
+    return static_cast<T>(static_cast<u64>(a) op static_cast<u64>(b)); \
+  }
+WRAPPING(add, +)
+WRAPPING(sub, -)
+WRAPPING(mul, *)
+
+UNARY(neg, is_real<T> ? T(-a) : fn_sub(T(0), a))
+UNARY(abs, a <= T(0) ? fn_sub(T(0), a) : a)
+UNARY(sign, a > T(0) ? T(1) : a < T(0) ? T(-1) : a)
+UNARY(relu, a < T(0) ? T(0) : a)
+UNARY(floor, floor(a))
+UNARY(ceil, ceil(a))
+UNARY(round, rint(a))
+UNARY(sqrt, sqrt(a))
+UNARY(rsqrt, rsqrt(a))
+UNARY(exp, exp(a))
+UNARY(log, log(a))
+UNARY(erf, erf(a))
+UNARY(tanh, tanh(a))
+UNARY(sigmoid, T(1) / (T(1) + exp(-a)))
+UNARY(softplus, (a > T(0) ? a : T(0)) + log1p(exp(-fabs(a))))
+UNARY(sin, sin(a))
+UNARY(cos, cos(a))
+UNARY(tan, tan(a))
+UNARY(asin, asin(a))
+UNARY(acos, acos(a))
+UNARY(atan, atan(a))
+UNARY(sinh, sinh(a))
+UNARY(cosh, cosh(a))
+UNARY(asinh, asinh(a))
+UNARY(acosh, acosh(a))
+UNARY(atanh, atanh(a))
+UNARY(is_nan, a != a)
+UNARY(not, a == T(0))
+BINARY(min, a < b || a != a ? a : b)
+BINARY(max, a > b || a != a ? a : b)
+BINARY(equal, a == b)
+BINARY(less, a < b)
+BINARY(less_equal, a <= b)
+BINARY(and, a != T(0) && b != T(0))
+BINARY(or, a != T(0) || b != T(0))
+
+template <class T>
+INLINE bool is_minus_one(T a) {
+  return a < T(0) && a == T(-1);
+}
+
+template <class T>
+INLINE T fn_div(T a, T b) {
+  if constexpr (is_real<T>) return a / b;
+  return b == T(0) ? T(0) : is_minus_one(b) ? fn_neg(a) : T(a / b);
+}
+
+template <class T>
+INLINE T fn_rem(T a, T b) {
+  if constexpr (is_real<T>) {
+    return fmod(a, b);
+  } else {
+    return b == T(0) || is_minus_one(b) ? T(0) : T(a % b);
+  }
+}
+
+template <class T>
+INLINE T fn_mod(T a, T b) {
+  const T rest = fn_rem(a, b);
+  return rest != T(0) && (rest < T(0)) != (b < T(0)) ? T(rest + b) : rest;
+}
+
+template <class T>
+INLINE T fn_pow(T a, T b) {
+  if constexpr (is_real<T>) {
+    return pow(a, b);
+  } else {
+    if (b < T(0) && a != T(1) && !is_minus_one(a)) return T(0);
+    T result = 1;
+    for (u64 rest = b; rest != 0; rest >>= 1, a = fn_mul(a, a)) {
+      if (rest & 1) result = fn_mul(result, a);
+    }
+    return result;
+  }
+}
+
+template <class T>
+INLINE T fn_select(bool condition, T a, T b) {
+  return condition ? a : b;
+}
+
+// A gather's index, counted from the end if negative, and kept inside the tensor.
+INLINE i64 resolve_position(i64 index, i64 size) {
+  return fn_max(fn_min(index < 0 ? index + size : index, size - 1), 0LL);
+}
+
+#undef UNARY
+#undef BINARY
+#undef WRAPPING

@@ -1,0 +1,66 @@
+// What a plan is on the GPU: a list of launches, which a CUDA graph only caches.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "backend/backend.h"
+#include "cuda/driver.h"
+
+namespace burnish::cuda {
+
+struct KernelLaunch {
+  CUfunction function = nullptr;
+  unsigned blocks = 0;
+  unsigned threads = 0;
+  unsigned shared_bytes = 0;
+  /// Whether it may start before the previous kernel ends. It must then wait for it itself.
+  bool overlaps = false;
+  /// The kernel's one struct argument.
+  std::vector<std::uint64_t> words;
+  /// Each is a position in `words`, and the port whose address belongs there.
+  std::vector<std::pair<size_t, int>> ports;
+};
+
+void launch(KernelLaunch& kernel, CUstream stream);
+
+/// A library call. It never touches a port.
+using LibraryLaunch = std::function<void(CUstream)>;
+using Launches = std::vector<std::variant<KernelLaunch, LibraryLaunch>>;
+
+/// Every routine of this backend.
+class Routine : public backend::Routine {
+ public:
+  virtual void emit(const backend::Call& call, const Sizes& sizes, Launches& launches) const = 0;
+};
+
+/// The first run launches directly. If there is a second, it captures the list and replays it.
+class LaunchList final : public backend::Executable {
+ public:
+  LaunchList(Gpu gpu, std::span<const backend::Call> calls, const Sizes& sizes);
+  void run(std::span<void* const> ports, backend::Stream stream) override;
+
+ private:
+  /// A launch that reads or writes the caller's memory.
+  struct Portal {
+    KernelLaunch* kernel = nullptr;
+    CUgraphNode node = nullptr;
+    bool stale = false;  // Whether the graph holds other addresses than `kernel` does.
+  };
+
+  void launch_all(CUstream stream, bool note_nodes);
+  void capture();
+  void replay(CUstream stream);
+
+  Gpu gpu_;
+  Launches launches_;
+  std::vector<Portal> portals_;
+  bool has_run_ = false;
+  Shared<CUgraph> graph_;
+  Shared<CUgraphExec> instance_;
+};
+
+}  // namespace burnish::cuda

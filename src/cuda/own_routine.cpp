@@ -1,0 +1,58 @@
+#include "cuda/own_routine.h"
+
+#include "core/fail.h"
+#include "cuda/compiler.h"
+
+namespace burnish::cuda {
+
+Shared<CUmodule> load_module(const Gpu& gpu, const std::string& source, backend::CodeCache& code) {
+  const RelaxedCapture relaxed;
+  const std::string key = code_key(source, gpu.hardware.capability);
+  CUmodule module = nullptr;
+  // Stored code that this driver refuses, because a newer NVRTC made it, is compiled again.
+  const backend::CodeCache::Code stored = code.find(key);
+  if (!stored || driver().cuModuleLoadData(&module, stored->data()) != CUDA_SUCCESS) {
+    int version = 0;
+    check(driver().cuDriverGetVersion(&version), "reading the driver's version");
+    code.count_compilation();
+    const backend::CodeCache::Code fresh =
+        code.insert(key, compile(source, gpu.hardware.capability, version));
+    check(driver().cuModuleLoadData(&module, fresh->data()), "loading a kernel");
+  }
+  return gpu.own(module, driver().cuModuleUnload);
+}
+
+CUfunction find_function(CUmodule module, const std::string& name) {
+  CUfunction function = nullptr;
+  check(driver().cuModuleGetFunction(&function, module, name.c_str()), "loading a kernel");
+  return function;
+}
+
+OwnRoutine::OwnRoutine(const Gpu& gpu, KernelSource source, backend::CodeCache& code)
+    : source_(std::move(source)),
+      key_(code_key(source_.text, gpu.hardware.capability)),
+      module_(load_module(gpu, source_.text, code)),
+      function_(find_function(module_.get(), source_.name)),
+      overlaps_(gpu.hardware.capability >= 90) {
+  check(driver().cuFuncSetAttribute(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                    source_.shared_bytes),
+        "reserving shared memory");
+}
+
+void OwnRoutine::emit(const backend::Call& call, const Sizes& sizes, Launches& launches) const {
+  const int64_t blocks = evaluate(source_.blocks, sizes);
+  if (blocks <= 0) return;
+  if (blocks > std::numeric_limits<int>::max())
+    fail("a layer needs {} blocks, more than one launch can have; use smaller inputs", blocks);
+  KernelLaunch kernel{function_, static_cast<unsigned>(blocks),
+                      static_cast<unsigned>(source_.threads),
+                      static_cast<unsigned>(source_.shared_bytes), overlaps_};
+  for (size_t slot = 0; slot < call.pointers.size(); ++slot) {
+    kernel.words.push_back(device_address(call.pointers[slot]));
+    if (call.ports[slot] >= 0) kernel.ports.emplace_back(slot, call.ports[slot]);
+  }
+  for (const Dim symbol : source_.symbols) kernel.words.push_back(evaluate(symbol, sizes));
+  launches.emplace_back(std::move(kernel));
+}
+
+}  // namespace burnish::cuda

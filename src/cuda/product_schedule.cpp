@@ -1,0 +1,206 @@
+// Tile shapes for kernels/product.cuh, and the struct that specializes it.
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/fail.h"
+#include "core/tensor.h"
+#include "cuda/printer.h"
+#include "cuda/schedules.h"
+
+namespace burnish::cuda {
+namespace {
+
+using kernel::Instr;
+using kernel::Problem;
+using kernel::Product;
+
+constexpr int kLineBytes = 128;
+
+enum class Math : std::uint8_t { fma, mma, wgmma };
+constexpr std::array kMathNames{"fma", "mma", "wgmma"};
+
+struct Tiling {
+  Math math = Math::mma;
+  int rows = 0;
+  int columns = 0;
+  int warps_down = 0;
+  int warps_across = 0;
+  int stages = 2;
+  /// Blocks of one cluster that share the depth.
+  int split = 1;
+
+  int threads() const { return 32 * warps_down * warps_across; }
+  int stage_bytes() const { return (rows + columns) * kLineBytes; }
+  int shared_bytes() const { return std::max(stages * stage_bytes(), rows * (columns + 8) * 4); }
+  Dim blocks(const Product& p) const {
+    return p.batch * ceil_div(p.rows(), Dim(rows)) * ceil_div(p.columns, Dim(columns)) * split;
+  }
+};
+
+constexpr std::array<Tiling, 19> kTilings{{
+    {Math::fma, 16, 32, 1, 2},     {Math::fma, 32, 32, 2, 2},    {Math::fma, 64, 64, 2, 2},
+    {Math::fma, 128, 64, 4, 2},    {Math::mma, 16, 32, 1, 2},    {Math::mma, 16, 64, 1, 4},
+    {Math::mma, 32, 32, 2, 2},     {Math::mma, 32, 64, 2, 2},    {Math::mma, 64, 32, 2, 2},
+    {Math::mma, 64, 64, 2, 2},     {Math::mma, 128, 64, 2, 2},   {Math::mma, 128, 128, 2, 4},
+    {Math::wgmma, 64, 16, 4, 1},   {Math::wgmma, 64, 32, 4, 1},  {Math::wgmma, 64, 64, 4, 1},
+    {Math::wgmma, 64, 128, 4, 1},  {Math::wgmma, 128, 64, 8, 1}, {Math::wgmma, 128, 128, 8, 1},
+    {Math::wgmma, 128, 256, 8, 1},
+}};
+
+Dim depth_steps(const Product& p) {
+  return ceil_div(p.depth * p.taps(), Dim(static_cast<int64_t>(kLineBytes / size_of(p.dtype))));
+}
+
+bool has_vector_loads(const Product& p) {
+  const Dims& b = p.b.strides;
+  return provably_multiple(p.depth, static_cast<int64_t>(16 / size_of(p.dtype))) &&
+         is_aligned(p.a, p.dtype) && is_aligned(p.b, p.dtype) && b[2] == 1 &&
+         (p.taps() == 1 || b[3] == p.depth);
+}
+
+/// Cycles, from what one multiprocessor can fetch and multiply, and the fixed costs of a block.
+double estimate(const Product& p, const Tiling& t, const Hardware& hardware, const Sizes& sizes) {
+  const auto blocks = static_cast<double>(evaluate(t.blocks(p), sizes));
+  const double steps = std::ceil(static_cast<double>(evaluate(depth_steps(p), sizes)) / t.split);
+  const double area = t.rows * t.columns;
+  const double math = area * (t.math == Math::wgmma ? 0.034 : t.math == Math::mma ? 0.06 : 0.4);
+  const double per_step = std::max(t.stage_bytes() / 44.0, math) + 0.2 * math;
+  const double waves = std::ceil(blocks / hardware.multiprocessors);
+  const double resident =
+      std::clamp(std::floor(hardware.shared_bytes / static_cast<double>(t.shared_bytes())), 1.0,
+                 std::min(std::max(waves, 1.0), 6.0));
+  const double latency =
+      900 + steps * std::max(90.0, 700.0 / (t.stages - 1)) + (t.split > 1 ? 500 : 0);
+  return waves * (steps * per_step + area * (t.split > 1 ? 0.12 : 0.08)) +
+         std::ceil(waves / resident) * latency;
+}
+
+std::string wgmma_function(const Tiling& t, DType dtype) {
+  const int count = t.columns / 2;
+  std::vector<std::string> registers;
+  std::vector<std::string> operands;
+  for (int i = 0; i < count; ++i) {
+    registers.push_back(fmt::format("%{}", i));
+    operands.push_back(fmt::format("\"+f\"(c[{}][{}])", i / 4, i % 4));
+  }
+  return fmt::format(
+      "static INLINE void wgmma(float (&c)[{0}][4], u64 a, u64 b) {{\n"
+      "asm volatile(\"wgmma.mma_async.sync.aligned.m64n{1}k16.f32.{2}.{2} {{{3}}}, %{4}, %{5}, 1, "
+      "1, 1, 0, 0;\" : {6} : \"l\"(a), \"l\"(b));\n}}\n",
+      t.columns / 8, t.columns, short_name(dtype), fmt::join(registers, ","), count, count + 1,
+      fmt::join(operands, ","));
+}
+
+std::string geometry_functions(const Product& p, const FormulaPrinter& f) {
+  std::vector<std::string> axes;
+  for (size_t i = 0; i < p.window.size(); ++i) {
+    const kernel::WindowAxis& axis = p.window[i];
+    const Dim last = (axis.output - 1) * axis.step + (axis.size - 1) * axis.dilation - axis.before;
+    axes.push_back(fmt::format("{{{}, {}, {}, {}, {}, {}, {}, {}}}", f(axis.input), f(axis.output),
+                               f(p.a.strides[3 + i]), f(axis.before), axis.size, axis.step,
+                               axis.dilation,
+                               axis.before != 0 || !provably_le(last + 1, axis.input)));
+  }
+  std::string text = "static INLINE Geometry<Index, kRank> geometry(const Params& p) {\nreturn {";
+  for (const Dim number :
+       {p.rows(), p.columns, p.depth, Dim(p.taps()), p.a.strides[0], p.a.strides[1], p.b.strides[0],
+        p.b.strides[1], p.b.strides[2], p.b.strides[3]}) {
+    text += f(number) + ", ";
+  }
+  text += fmt::format("{{{}}}}};\n}}\n", fmt::join(axes, ", "));
+  for (const auto& [name, operand] : {std::pair{"a", p.a}, {"b", p.b}}) {
+    text += fmt::format("static INLINE const Element* {}(const Params& p) {{ return {} + {}; }}\n",
+                        name, f.pointer(operand.slot), f(operand.offset));
+  }
+  return text;
+}
+
+std::string epilogue_functions(const Problem& problem, FormulaPrinter& formulas, int width) {
+  const BodyPrinter body(problem, formulas, problem.kernel.outer.back(), width);
+  const int store = static_cast<int>(problem.kernel.body.size()) - 1;
+  const int result = problem.kernel.body[store].operands[0];
+  std::string values;
+  std::string prefetches;
+  for (int i = 0; i < store; ++i) {
+    values += body.declare(i) + body.compute(i);
+    if (body.is_weight_load(i)) prefetches += body.prefetch(i);
+  }
+  return fmt::format(
+      "using Result = {1};\n"
+      "static INLINE void prefetch_weights({0}) {{\n{2}}}\n"
+      "static INLINE void finish({0}, const float (&sums)[kWidth], Result (&result)[kWidth]) "
+      "{{\n{3}{4}}}\n"
+      "static INLINE void store({0}, const Result (&result)[kWidth]) {{\n{5}}}\n",
+      "const Params& p, Index batch, Index row, Index column",
+      value_type(problem.kernel.body[result].dtype), prefetches, values,
+      body.for_lanes(fmt::format("result[lane] = {};\n", body.value(result))),
+      body.store(store, "result"));
+}
+
+KernelSource write(const Problem& problem, const Tiling& t, const Hardware& hardware) {
+  const Product& p = *problem.product();
+  FormulaPrinter formulas(problem);
+  const int width = widest_run(p.columns, 8);
+  std::string text = fmt::format(
+      "struct Problem {{\nusing Element = {};\nusing Index = ::Index;\nstatic constexpr Math kMath "
+      "= Math::{};\n"
+      "static constexpr int kTileRows = {}, kTileColumns = {}, kWarpsDown = {}, kThreads = {}, "
+      "kStages = {}, kSplit = {}, kRank = {}, kWidth = {};\n"
+      "static constexpr bool kVectorLoads = {}, kOneTap = {}, kBIsWeight = {};\n",
+      short_name(p.dtype), kMathNames.at(static_cast<size_t>(t.math)), t.rows, t.columns,
+      t.warps_down, t.threads(), t.stages, t.split, p.window.size(), width, has_vector_loads(p),
+      p.taps() == 1, problem.slots[p.b.slot].role == kernel::Role::weight);
+  text += geometry_functions(p, formulas) + epilogue_functions(problem, formulas, width);
+  if (t.math == Math::wgmma) text += wgmma_function(t, p.dtype);
+  // Where shared memory has room for two blocks, registers must not be what keeps the second out.
+  const int resident = 2 * (t.shared_bytes() + 1024) <= hardware.shared_bytes + 1024 ? 2 : 1;
+  std::string attributes = fmt::format("__launch_bounds__({}, {})", t.threads(), resident);
+  if (t.split > 1) attributes += fmt::format(" __cluster_dims__({}, 1, 1)", t.split);
+
+  KernelSource source =
+      formulas.kernel("product.cuh", text + "};\n", attributes, "product<Problem>(p);\n");
+  source.blocks = t.blocks(p);
+  source.threads = t.threads();
+  source.shared_bytes = t.shared_bytes();
+  return source;
+}
+
+bool supports(const Hardware& hardware, const Product& p, Math math) {
+  const bool tensor_cores = hardware.capability >= 80 && (is_half(p.dtype) || p.tf32);
+  if (math == Math::wgmma)
+    return hardware.capability == 90 && is_half(p.dtype) && has_vector_loads(p);
+  return tensor_cores == (math == Math::mma);
+}
+
+}  // namespace
+
+std::vector<Schedule> product_schedules(const Problem& problem, const Hardware& hardware) {
+  const Product& p = *problem.product();
+  const int64_t steps = depth_steps(p).range().high;
+  const int most_split = hardware.capability == 90 ? 8 : 1;
+  std::vector<Schedule> schedules;
+  for (Tiling t : kTilings) {
+    if (!supports(hardware, p, t.math)) continue;
+    for (t.split = 1; t.split <= most_split && (t.split == 1 || steps / t.split >= 2);
+         t.split *= 2) {
+      // A short pipeline leaves room for more blocks. A deep one is for when there are few.
+      const int useful = static_cast<int>(std::min<int64_t>((steps - 1) / t.split, 8)) + 2;
+      const int deep = std::clamp(std::max(96 * 1024 / t.stage_bytes(), 4), 2, useful);
+      int previous = 0;
+      for (const int stages : {std::min(3, useful), deep}) {
+        t.stages = stages;
+        if (std::exchange(previous, stages) == stages || t.shared_bytes() > hardware.shared_bytes)
+          continue;
+        schedules.push_back(
+            {fmt::format("{}:{}x{}/k{}s{}", kMathNames.at(static_cast<size_t>(t.math)), t.rows,
+                         t.columns, t.split, t.stages),
+             [&p, t, hardware](const Sizes& sizes) { return estimate(p, t, hardware, sizes); },
+             [&problem, t, hardware] { return write(problem, t, hardware); }});
+      }
+    }
+  }
+  return schedules;
+}
+
+}  // namespace burnish::cuda

@@ -1,0 +1,28 @@
+// The three families of kernels behind source.h.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "cuda/source.h"
+
+namespace burnish::cuda {
+
+/// One way to solve a problem, which is right at every size.
+struct Schedule {
+  std::string name;
+  /// In arbitrary units, comparable within the problem.
+  std::function<double(const Sizes&)> cost;
+  std::function<KernelSource()> generate;
+};
+
+/// The schedules refer to the problem, and must not outlive it.
+std::vector<Schedule> fused_schedules(const kernel::Problem& problem, const Hardware& hardware);
+std::vector<Schedule> product_schedules(const kernel::Problem& problem, const Hardware& hardware);
+std::vector<Schedule> attention_schedules(const kernel::Problem& problem, const Hardware& hardware);
+
+/// Whether the offset and each stride other than 1 are whole 16-byte vectors.
+bool is_aligned(const kernel::Operand& operand, DType dtype);
+
+}  // namespace burnish::cuda

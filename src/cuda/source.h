@@ -1,0 +1,37 @@
+// Burnish's own kernels: which could serve a problem, and their CUDA source. None of it needs a
+// GPU.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernel/program.h"
+
+namespace burnish::cuda {
+
+/// What code generation needs to know of a card.
+struct Hardware {
+  int capability = 0;  // 90 for 9.0.
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // The most that one block may have.
+};
+
+/// The kernel takes one struct: an address for each slot, and then the value of each symbol.
+struct KernelSource {
+  std::string name;
+  std::string text;
+  Dims symbols;
+  Dim blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+/// At most `count` tactics, by the cost model's rank.
+std::vector<std::string> own_tactics(const kernel::Problem& problem, const Sizes& sizes,
+                                     const Hardware& hardware, size_t count);
+
+/// Throws Error if the tactic does not serve this problem on this card.
+KernelSource generate(const kernel::Problem& problem, const std::string& tactic,
+                      const Hardware& hardware);
+
+}  // namespace burnish::cuda

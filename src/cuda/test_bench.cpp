@@ -1,0 +1,141 @@
+#include "cuda/test_bench.h"
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "core/tensor.h"
+
+namespace burnish::cuda {
+namespace {
+
+using kernel::Problem;
+
+size_t aligned(size_t bytes) { return round_up(static_cast<int64_t>(bytes), 1024); }
+
+/// How far two right answers may differ, from rounding at different points.
+double tolerance(const Problem& problem) {
+  double most = problem.product() != nullptr && problem.product()->tf32 ? 5e-3 : 1e-4;
+  for (const kernel::Slot& slot : problem.slots) {
+    most = std::max(most, slot.dtype == DType::bfloat16  ? 3e-2
+                          : slot.dtype == DType::float16 ? 5e-3
+                                                         : 0);
+  }
+  return most;
+}
+
+}  // namespace
+
+TestBench::TestBench(Gpu gpu, SupportKernels& support)
+    : gpu_(std::move(gpu)),
+      support_(support),
+      stream_(gpu_.create_stream()),
+      start_(gpu_.create_event()),
+      end_(gpu_.create_event()),
+      zeros_(gpu_.allocate(2 * gpu_.l2_bytes)) {
+  check(driver().cuMemsetD8Async(device_address(zeros_.get()), 0, 2 * gpu_.l2_bytes, stream_.get()),
+        "preparing to tune");
+}
+
+char* TestBench::reserve(size_t bytes) {
+  if (bytes > capacity_) {
+    memory_.reset();
+    capacity_ = 0;
+    memory_ = gpu_.allocate(bytes);
+    capacity_ = bytes;
+  }
+  return static_cast<char*>(memory_.get());
+}
+
+double TestBench::time(LaunchList& list) {
+  // The eviction also keeps the GPU busy while the graph is being launched.
+  support_.evict(zeros_.get(), 2 * gpu_.l2_bytes, stream_.get());
+  check(driver().cuEventRecord(start_.get(), stream_.get()), "timing a tactic");
+  list.run({}, stream_.get());
+  check(driver().cuEventRecord(end_.get(), stream_.get()), "timing a tactic");
+  return milliseconds_between(start_.get(), end_.get());
+}
+
+std::vector<backend::Measurement> TestBench::measure(
+    const Problem& problem, const Sizes& sizes, std::span<const backend::Routine* const> routines) {
+  std::vector<size_t> bytes;
+  size_t total = 0;
+  for (const kernel::Slot& slot : problem.slots)
+    total += bytes.emplace_back(aligned(evaluate(slot.elements, sizes) * size_of(slot.dtype)));
+  // Small layers repeat more, to drown the cost of the launch. Each repeat has weights of its own.
+  const size_t repeats =
+      std::clamp<size_t>((size_t{256} << 20U) / std::max<size_t>(total, 1), 3, 16);
+  const auto copies = [&](size_t slot) {
+    return problem.slots[slot].role == kernel::Role::weight && bytes[slot] < gpu_.l2_bytes ? repeats
+                                                                                           : 1;
+  };
+  size_t workspace = 0;
+  for (const backend::Routine* routine : routines)
+    workspace = std::max(workspace, aligned(routine->workspace(sizes)));
+  const int written = problem.written_slot();
+  size_t needed = workspace + bytes[written];
+  for (size_t slot = 0; slot < bytes.size(); ++slot) needed += bytes[slot] * copies(slot);
+
+  char* const scratch = reserve(needed);
+  char* const expected = scratch + workspace;
+  char* next = expected + bytes[written];
+  std::vector<backend::Call> calls(repeats,
+                                   {nullptr, {}, std::vector<int>(bytes.size(), -1), scratch});
+  for (size_t slot = 0; slot < bytes.size(); next += bytes[slot] * copies(slot), ++slot) {
+    const DType dtype = problem.slots[slot].dtype;
+    support_.fill_random(next, dtype,
+                         static_cast<int64_t>(bytes[slot] * copies(slot) / size_of(dtype)),
+                         static_cast<int64_t>(slot), stream_.get());
+    for (size_t i = 0; i < repeats; ++i)
+      calls[i].pointers.push_back(next + i % copies(slot) * bytes[slot]);
+  }
+  void* const result = calls[0].pointers[written];
+  const kernel::Slot& output = problem.slots[written];
+
+  std::vector<backend::Measurement> measurements(routines.size());
+  std::vector<std::unique_ptr<LaunchList>> lists(routines.size());
+  for (size_t i = 0; i < routines.size(); ++i) {
+    for (backend::Call& call : calls) call.routine = routines[i];
+    try {
+      // All ones is a NaN in every float type, so an element that is left unwritten shows.
+      check(driver().cuMemsetD8Async(device_address(result), 0xFF, bytes[written], stream_.get()),
+            "checking a tactic");
+      auto list = std::make_unique<LaunchList>(gpu_, calls, sizes);
+      list->run({}, stream_.get());
+      if (i == 0)
+        check(driver().cuMemcpyAsync(device_address(expected), device_address(result),
+                                     bytes[written], stream_.get()),
+              "checking a tactic");
+      const double error = support_.compare(result, expected, output.dtype,
+                                            evaluate(output.elements, sizes), stream_.get());
+      if (!(error <= tolerance(problem)))
+        fail<Error>("its result differs from the first tactic's by {:.2g}", error);
+      list->run({}, stream_.get());
+      lists[i] = std::move(list);
+    } catch (const Error& error) {
+      // A fault on the GPU ruins the context, and must not pass for one bad tactic.
+      check(driver().cuStreamSynchronize(stream_.get()), "trying a tactic");
+      if (i == 0) throw;
+      measurements[i].failure = error.what();
+    }
+  }
+
+  // Rounds go over all the routines in turn, so that a drifting clock favours none.
+  constexpr int kRounds = 5;
+  std::vector<std::vector<double>> samples(routines.size());
+  double best = INFINITY;
+  for (int round = 0; round < kRounds; ++round) {
+    for (size_t i = 0; i < routines.size(); ++i) {
+      if (!lists[i] || (round >= 2 && std::ranges::min(samples[i]) > 1.3 * best)) continue;
+      best = std::min(best, samples[i].emplace_back(time(*lists[i])));
+    }
+  }
+  for (size_t i = 0; i < routines.size(); ++i) {
+    if (samples[i].empty()) continue;
+    std::ranges::sort(samples[i]);
+    measurements[i].microseconds =
+        1e3 * samples[i][(samples[i].size() - 1) / 2] / static_cast<double>(repeats);
+  }
+  return measurements;
+}
+
+}  // namespace burnish::cuda

@@ -1,0 +1,93 @@
+#include "kernel/layout.h"
+
+#include <algorithm>
+
+#include "ir/functions.h"
+#include "kernel/index_map.h"
+
+namespace burnish::kernel {
+namespace {
+
+using ir::Node;
+using ir::NodeId;
+
+constexpr int64_t kRowMajor = -1;
+
+int64_t through_reshape(int64_t fastest, const Dims& from, const Dims& to) {
+  for (const AxisGroup& group : match_axes(from, to)) {
+    if (std::cmp_less(fastest, group.from_begin) || std::cmp_greater_equal(fastest, group.from_end))
+      continue;
+    const bool ends_group = product({from.begin() + fastest + 1,
+                                     from.begin() + static_cast<int64_t>(group.from_end)}) == 1;
+    return ends_group ? static_cast<int64_t>(group.to_end) - 1 : kRowMajor;
+  }
+  return kRowMajor;
+}
+
+int64_t inherited_axis(const ir::Graph& graph, const Node& node,
+                       const std::vector<int64_t>& fastest) {
+  if (node.is<ir::Conv>()) return 1;
+  if (node.inputs.empty() || node.is<ir::MatMul, ir::Attention, ir::Gather>()) return kRowMajor;
+  const Dims& source = graph.operand(node, 0).type.shape;
+  const int64_t first = fastest[node.inputs[0]];
+  if (const auto* stage = node.as<ir::Stage>()) {
+    return stage->output >= 0 || stage->fastest >= 0 ? stage->fastest : kRowMajor;
+  }
+  if (node.is<ir::Reshape>()) {
+    return first == kRowMajor ? first : through_reshape(first, source, node.type.shape);
+  }
+  if (const auto* transpose = node.as<ir::Transpose>()) {
+    return std::ranges::find(transpose->perm, first == kRowMajor ? node.type.rank() - 1 : first) -
+           transpose->perm.begin();
+  }
+  for (const NodeId operand : node.inputs) {
+    const int64_t axis = fastest[operand];
+    if (axis != kRowMajor && graph[operand].type.shape[axis] != 1) return axis;
+  }
+  return kRowMajor;
+}
+
+}  // namespace
+
+std::vector<Shape> choose_axis_orders(const ir::Graph& graph, const ir::Uses& uses) {
+  std::vector<int64_t> fastest(graph.nodes.size(), kRowMajor);
+  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
+    const Node& node = graph[id];
+    fastest[id] = inherited_axis(graph, node, fastest);
+    for (const NodeId consumer : uses.consumers(id)) {
+      const auto* stage = graph[consumer].as<ir::Stage>();
+      if (stage != nullptr && stage->fastest >= 0 &&
+          node.is<ir::Map, ir::Reduce, ir::Concat, ir::Gather>()) {
+        fastest[id] = stage->fastest;
+      }
+    }
+    if (fastest[id] == node.type.rank() - 1) fastest[id] = kRowMajor;
+  }
+  std::vector<Shape> orders;
+  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
+    const Node& node = graph[id];
+    int64_t axis = fastest[id];
+    // A constant can be stored in any order, so it takes that of the arithmetic that reads it.
+    if (node.is<ir::Constant>() && !uses.consumers(id).empty() &&
+        graph[uses.consumers(id).front()].is<ir::Map>()) {
+      axis = fastest[uses.consumers(id).front()];
+    }
+    Shape order = ir::axis_range(0, node.type.rank());
+    if (axis != kRowMajor) std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
+    // With the heads side by side, the projection that follows reads the result in place.
+    orders.push_back(node.is<ir::Attention>() ? Shape{0, 2, 1, 3} : order);
+  }
+  return orders;
+}
+
+Dims strides_in_order(const Dims& shape, const Shape& order) {
+  Dims strides(shape.size());
+  Dim stride = 1;
+  for (size_t i = order.size(); i-- > 0;) {
+    strides[order[i]] = stride;
+    stride = stride * shape[order[i]];
+  }
+  return strides;
+}
+
+}  // namespace burnish::kernel

@@ -1,0 +1,338 @@
+// Gives each stored value its memory, and each group its step.
+#include "kernel/lower.h"
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "core/tensor.h"
+#include "ir/evaluate.h"
+#include "kernel/fusion.h"
+#include "kernel/index_map.h"
+#include "kernel/layout.h"
+#include "kernel/prepare.h"
+#include "kernel/step_builder.h"
+
+namespace burnish::kernel {
+namespace {
+
+using ir::Node;
+using ir::NodeId;
+
+/// One index variable for each axis that has more than one position.
+Dims axis_variables(const char* prefix, const Dims& shape) {
+  Dims index;
+  for (const Dim size : shape)
+    index.push_back(size == 1 ? 0 : Dim::index(fmt::format("{}{}", prefix, index.size()), size));
+  return index;
+}
+
+ir::WeightRef reordered(const ir::WeightRef& weight, const Shape& order) {
+  Shape moving = order;
+  std::erase_if(moving, [&](int64_t axis) { return weight->shape[axis] == 1; });
+  if (std::ranges::is_sorted(moving)) return weight;
+  const ir::Transpose op{order};
+  const ir::Type type = infer_type(op, {{weight->dtype, ir::to_dims(weight->shape)}});
+  return ir::lazy_weight(type.dtype, evaluate(type.shape, {}),
+                         [=] { return ir::evaluate(op, type, {weight->load()}); });
+}
+
+class Assembler {
+ public:
+  Assembler(const ir::Graph& graph, const Target& target)
+      : graph_(graph),
+        target_(target),
+        uses_(graph),
+        groups_(choose_groups(graph, uses_)),
+        orders_(choose_axis_orders(graph, uses_)),
+        views_(graph.nodes.size()) {}
+
+  Program run() {
+    for (size_t i = 0; i < graph_.inputs.size(); ++i)
+      allocate(graph_.inputs[i].node, Role::input, static_cast<int>(i));
+    for (size_t i = 0; i < graph_.outputs.size(); ++i)
+      allocate(graph_.outputs[i].node, Role::output, static_cast<int>(i));
+    // Outer concats first, so that nested ones share their memory.
+    for (auto entry = groups_.rbegin(); entry != groups_.rend(); ++entry) {
+      if (graph_[entry->first].is<ir::Concat>()) lend_slices(entry->first);
+    }
+    for (const auto& [id, group] : groups_) {
+      const Node& node = graph_[id];
+      if (node.is<ir::Stage>() && !views_[id]) views_[id] = view_in_place(id);
+      if (node.is<ir::Stage>() && views_[id] && !uses_.is_output(id)) continue;
+      if (!views_[id]) allocate(id, Role::activation);
+      if (product(node.type.shape) == 0) continue;
+      if (node.is<ir::Concat>()) {
+        add_concat_copies(id);
+      } else if (node.is<ir::Attention>()) {
+        add_attention(id);
+      } else if (group.anchor) {
+        add_product(id, group);
+      } else {
+        add_kernel(id, group);
+      }
+    }
+    return std::move(program_);
+  }
+
+ private:
+  const View& allocate(NodeId id, Role role, int port = -1, ir::WeightRef weight = nullptr) {
+    const ir::Type& type = graph_[id].type;
+    program_.buffers.push_back({type.dtype, product(type.shape), role, port, std::move(weight)});
+    return views_[id].emplace(View{static_cast<int>(program_.buffers.size()) - 1, 0,
+                                   strides_in_order(type.shape, orders_[id])});
+  }
+
+  const View& allocate_weight(NodeId id, const ir::Constant& constant) {
+    return allocate(id, Role::weight, -1, reordered(constant.weight, orders_[id]));
+  }
+
+  std::optional<View> locate(NodeId id) {
+    const auto* constant = graph_[id].as<ir::Constant>();
+    return constant != nullptr && !views_[id] ? allocate_weight(id, *constant) : views_[id];
+  }
+
+  StepBuilder start_step() {
+    return {graph_, program_, [this](NodeId id) { return locate(id); }};
+  }
+
+  /// The part of a concat's memory that each operand fills.
+  std::vector<View> slices(NodeId concat) const {
+    const int64_t axis = graph_[concat].as<ir::Concat>()->axis;
+    std::vector<View> parts;
+    View next = views_[concat].value();
+    for (const NodeId part : graph_[concat].inputs) {
+      parts.push_back(next);
+      next.offset = next.offset + next.strides[axis] * graph_[part].type.shape[axis];
+    }
+    return parts;
+  }
+
+  void lend_slices(NodeId concat) {
+    if (!views_[concat]) allocate(concat, Role::activation);
+    const std::vector<View> parts = slices(concat);
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const NodeId part = graph_[concat].inputs[i];
+      if (!groups_.contains(part) || views_[part] || graph_[part].is<ir::Attention>()) continue;
+      views_[part] = parts[i];
+      orders_[part] = orders_[concat];
+    }
+  }
+
+  void add_concat_copies(NodeId concat) {
+    const std::vector<View> parts = slices(concat);
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const NodeId part = graph_[concat].inputs[i];
+      const std::optional<View>& found = views_[part];
+      if (found && found->buffer == parts[i].buffer && found->offset == parts[i].offset) continue;
+      StepBuilder step = start_step();
+      step.add_sources(concat);
+      const Dims index = axis_variables("i", graph_[part].type.shape);
+      step.store(parts[i], index, step.read(part, index));
+      finish_kernel(step, index, orders_[concat], {});
+    }
+  }
+
+  /// The strides with which a Stage's operand already lies in memory, if an anchor can read it
+  /// there.
+  std::optional<View> view_in_place(NodeId stage) {
+    const Node& node = graph_[stage];
+    if (const auto* constant = graph_.operand(node, 0).as<ir::Constant>())
+      return allocate_weight(stage, *constant);
+    const Dims variables = axis_variables("i", node.type.shape);
+    Dims index = variables;
+    Dims guards;
+    NodeId base = node.inputs[0];
+    for (; !groups_.contains(base) && is_view(graph_[base]); base = graph_[base].inputs[0]) {
+      index = source_index(graph_[base], graph_.operand(graph_[base], 0).type.shape, index, guards);
+    }
+    std::optional<View> view = locate(base);
+    if (!view || !guards.empty() || program_.buffers[view->buffer].role == Role::input)
+      return std::nullopt;
+
+    Dim rest = view->address(index);
+    view->strides.clear();
+    for (const Dim variable : variables) {
+      const std::optional<Dim> stride = variable == 0 ? Dim(0) : slope(rest, variable);
+      if (!stride || !provably_le(0, *stride)) return std::nullopt;
+      view->strides.push_back(*stride);
+      rest = rest - *stride * variable;
+    }
+    view->offset = rest;
+    return suits_readers(stage, *view) ? view : std::nullopt;
+  }
+
+  bool suits_readers(NodeId stage, View& view) const {
+    const Node& node = graph_[stage];
+    const Dims& shape = node.type.shape;
+    const Dims dense = strides_in_order(shape, orders_[stage]);
+    for (size_t i = 0; i < shape.size(); ++i) {
+      if (shape[i] == 1) view.strides[i] = dense[i];
+    }
+    for (const NodeId reader : uses_.consumers(stage)) {
+      if (graph_[reader].is<ir::Conv>() && graph_[reader].inputs[1] == stage &&
+          view.strides != dense)
+        return false;
+    }
+    const int64_t fastest = node.as<ir::Stage>()->fastest;
+    if (fastest < 0) return true;
+    const auto whole = [&](Dim count) {
+      return provably_multiple(count, static_cast<int64_t>(16 / size_of(node.type.dtype)));
+    };
+    const bool aligned = whole(view.offset) && std::ranges::all_of(view.strides, [&](Dim stride) {
+                           return stride == 1 || whole(stride);
+                         });
+    // A copy can mend the alignment only if the rows are whole vectors.
+    return view.strides[fastest] == 1 &&
+           (aligned || !target_.vector_operands || !whole(shape[fastest]));
+  }
+
+  void add_kernel(NodeId id, const Group& group) {
+    StepBuilder step = start_step();
+    const Dims index = axis_variables("i", graph_[id].type.shape);
+    Dims inner;
+    if (group.reduction) {
+      const Node& reduction = graph_[*group.reduction];
+      const Shape& axes = reduction.as<ir::Reduce>()->axes;
+      const Dims reduced =
+          group.stores_rows ? index : axis_variables("r", graph_.operand(reduction, 0).type.shape);
+      for (const int64_t axis : orders_[group.stores_rows ? id : reduction.inputs[0]]) {
+        if (std::ranges::count(axes, axis) > 0 && reduced[axis] != 0)
+          inner.push_back(reduced[axis]);
+      }
+      step.set_reduced_index(reduced);
+    }
+    step.store(views_[id].value(), index, step.compute(id, index));
+    finish_kernel(step, index, orders_[id], inner);
+  }
+
+  void finish_kernel(StepBuilder& step, const Dims& index, const Shape& order, const Dims& inner) {
+    Kernel& kernel = step.problem().kernel;
+    kernel.inner = inner;
+    for (const int64_t axis : order) {
+      if (index[axis] != 0 && std::ranges::count(inner, index[axis]) == 0)
+        kernel.outer.push_back(index[axis]);
+    }
+    kernel = simplify_domain(std::move(kernel));
+    program_.steps.push_back(step.finish());
+  }
+
+  const View& operand_view(const Node& anchor, size_t index) const {
+    return views_[anchor.inputs[index]].value();
+  }
+
+  Product describe_matmul(const Node& node, StepBuilder& step) const {
+    const Dims& a = graph_.operand(node, 0).type.shape;
+    Product product{
+        node.type.dtype, node.as<ir::MatMul>()->tf32, a[0], a[1], node.type.shape[2], a[2]};
+    product.a = step.operand(operand_view(node, 0));
+    product.b = step.operand(operand_view(node, 1), true);
+    Dims& strides = product.b.strides;
+    if (strides.size() == 2) strides.insert(strides.begin(), 0);
+    strides = {strides[0], strides[2], strides[1], 0};
+    return product;
+  }
+
+  Product describe_conv(const Node& node, StepBuilder& step) const {
+    const ir::Conv& op = *node.as<ir::Conv>();
+    const Dims& x = graph_.operand(node, 0).type.shape;
+    Product product{node.type.dtype, op.tf32, op.groups, x[0], node.type.shape[1] / op.groups,
+                    x[1] / op.groups};
+    for (size_t i = 0; i < op.sliding.rank(); ++i) {
+      product.window.push_back({x[i + 2], node.type.shape[i + 2], op.sliding.size[i],
+                                op.sliding.step[i], op.sliding.dilation[i], op.sliding.before[i]});
+    }
+    product.a = step.operand(operand_view(node, 0));
+    product.a.strides.insert(product.a.strides.begin(), product.depth);
+    product.b = step.operand(operand_view(node, 1), true);
+    const Dims w = product.b.strides;
+    product.b.strides = {w[0] * product.columns, w[0], w[1], w.back()};
+    return product;
+  }
+
+  void add_product(NodeId id, const Group& group) {
+    const Node& anchor = graph_[group.anchor.value()];
+    StepBuilder step = start_step();
+    const Product product =
+        anchor.is<ir::Conv>() ? describe_conv(anchor, step) : describe_matmul(anchor, step);
+    step.problem().anchor = product;
+    const Dims domain{Dim::index("batch", product.batch), Dim::index("row", product.rows()),
+                      Dim::index("column", product.columns)};
+    step.problem().kernel.outer = domain;
+
+    Dims index = broadcast_index(domain, extents(domain), extents(domain));
+    if (anchor.is<ir::Conv>()) {
+      Dims pixels = anchor.type.shape;
+      pixels.erase(pixels.begin() + 1);
+      const Dim channel = index[0] * product.columns + index[2];
+      index = unflatten(index[1], pixels);
+      index.insert(index.begin() + 1, channel);
+    }
+    for (const NodeId move : group.moves) {
+      step.set_move_source(move, index);
+      const Node& node = graph_[move];
+      const Dims source = index;
+      if (const auto* transpose = node.as<ir::Transpose>()) {
+        for (size_t i = 0; i < index.size(); ++i) index[i] = source[transpose->perm[i]];
+      } else {
+        index = reshape_index(source, graph_.operand(node, 0).type.shape, node.type.shape);
+      }
+    }
+    step.store(views_[id].value(), index, step.compute(id, index));
+    program_.steps.push_back(step.finish());
+  }
+
+  void add_attention(NodeId id) {
+    const Node& node = graph_[id];
+    const ir::Attention& op = *node.as<ir::Attention>();
+    const Dims& q = graph_.operand(node, 0).type.shape;
+    const Dims& v = graph_.operand(node, 2).type.shape;
+    StepBuilder step = start_step();
+    step.add_sources(id);
+    const auto rows_of = [&](const View& view) {
+      Operand operand = step.operand(view);
+      operand.strides.pop_back();
+      return operand;
+    };
+    AttentionProblem problem{node.type.dtype,
+                             q[0],
+                             q[1],
+                             v[1],
+                             q[2],
+                             v[2],
+                             q[3].value(),
+                             v[3].value(),
+                             op.scale,
+                             op.zero_masked_rows,
+                             rows_of(operand_view(node, 0)),
+                             rows_of(operand_view(node, 1)),
+                             rows_of(operand_view(node, 2)),
+                             rows_of(views_[id].value())};
+    if (node.inputs.size() == 4) {
+      Operand& bias = problem.bias.emplace(step.operand(operand_view(node, 3)));
+      for (size_t i = 0; i < 4; ++i) {
+        if (graph_.operand(node, 3).type.shape[i] == 1) bias.strides[i] = 0;
+      }
+    }
+    step.problem().anchor = problem;
+    program_.steps.push_back(step.finish());
+  }
+
+  const ir::Graph& graph_;
+  const Target& target_;
+  ir::Uses uses_;
+  std::map<NodeId, Group> groups_;
+  std::vector<Shape> orders_;
+  std::vector<std::optional<View>> views_;
+  Program program_;
+};
+
+}  // namespace
+
+Program lower(const ir::Graph& graph, const Target& target) {
+  ir::Graph prepared = decompose(graph);
+  if (target.vector_operands) prepared = pad_channels(prepared);
+  prepared = add_stages(prepared, target);
+  return Assembler(prepared, target).run();
+}
+
+}  // namespace burnish::kernel

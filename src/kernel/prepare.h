@@ -1,0 +1,18 @@
+// The rewrites that bring a portable graph to the form that fusion reads.
+#pragma once
+
+#include "ir/graph.h"
+#include "kernel/lower.h"
+
+namespace burnish::kernel {
+
+/// Spells out the composites, and the anchors that tensor cores do not serve.
+ir::Graph decompose(const ir::Graph& graph);
+
+/// Makes each convolution's channels a whole number of 16-byte vectors.
+ir::Graph pad_channels(const ir::Graph& graph);
+
+/// Gives matrix products one batch axis, and puts a Stage before each anchor operand and output.
+ir::Graph add_stages(const ir::Graph& graph, const Target& target);
+
+}  // namespace burnish::kernel

@@ -1,0 +1,108 @@
+#include "kernel/program.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/fail.h"
+
+namespace burnish::kernel {
+namespace {
+
+void append(Dims& all, const Operand& operand) {
+  all.insert(all.end(), {operand.slot, operand.offset});
+  all.insert(all.end(), operand.strides.begin(), operand.strides.end());
+}
+
+/// Every number that describes the anchor.
+Dims anchor_numbers(const Problem& problem) {
+  Dims all;
+  if (const Product* product = problem.product()) {
+    all = {product->batch, product->images, product->columns, product->depth,
+           product->tf32 ? 1 : 0};
+    for (const WindowAxis& axis : product->window) {
+      all.insert(all.end(),
+                 {axis.input, axis.output, axis.size, axis.step, axis.dilation, axis.before});
+    }
+    append(all, product->a);
+    append(all, product->b);
+  }
+  if (const AttentionProblem* attention = problem.attention()) {
+    all = {attention->batch,       attention->heads,
+           attention->key_heads,   attention->queries,
+           attention->keys,        attention->width,
+           attention->value_width, attention->zero_masked_rows ? 1 : 0};
+    for (const Operand& operand : {attention->q, attention->k, attention->v, attention->result}) {
+      append(all, operand);
+    }
+    if (attention->bias) append(all, *attention->bias);
+  }
+  return all;
+}
+
+}  // namespace
+
+Dim Product::rows() const {
+  Dim count = images;
+  for (const WindowAxis& axis : window) count = count * axis.output;
+  return count;
+}
+
+int64_t Product::taps() const {
+  int64_t count = 1;
+  for (const WindowAxis& axis : window) count *= axis.size;
+  return count;
+}
+
+std::string Problem::kind() const {
+  if (product() != nullptr) return product()->window.empty() ? "matmul" : "conv";
+  if (attention() != nullptr) return "attention";
+  return std::ranges::count(kernel.body, Instr::Kind::reduce, &Instr::kind) > 0 ? "reduce"
+                                                                                : "pointwise";
+}
+
+DType Problem::dtype() const {
+  return product() != nullptr ? product()->dtype : slots[written_slot()].dtype;
+}
+
+int Problem::written_slot() const {
+  return attention() != nullptr ? attention()->result.slot : kernel.body.back().slot;
+}
+
+Dims Problem::symbols() const {
+  Dims found;
+  for (const Dim number : anchor_numbers(*this)) collect_variables(number, found);
+  for (const Slot& slot : slots) collect_variables(slot.elements, found);
+  for (const Dims& variables : {kernel.outer, kernel.inner}) {
+    for (const Dim extent : extents(variables)) collect_variables(extent, found);
+  }
+  for (const Instr& instr : kernel.body) {
+    collect_variables(instr.kind == Instr::Kind::position ? instr.expr.extent() : instr.expr,
+                      found);
+    for (const Dim guard : instr.guards) collect_variables(guard, found);
+  }
+  std::erase_if(found, [](Dim variable) { return variable.as_atom()->kind != Atom::Kind::symbol; });
+  return found;
+}
+
+std::string Problem::key() const {
+  constexpr std::array kRoles{"activation", "weight", "input", "output"};
+  std::string text =
+      fmt::format("{} {} {}", kind(), short_name(dtype()), to_string(anchor_numbers(*this)));
+  if (attention() != nullptr) text += fmt::format(" scale={}", attention()->scale);
+  for (const Dim symbol : symbols()) text += " " + symbol.as_atom()->key;
+  for (const Slot& slot : slots) {
+    text += fmt::format(" {}:{}[{}]", kRoles.at(static_cast<size_t>(slot.role)),
+                        short_name(slot.dtype), to_string(slot.elements));
+  }
+  return text + "\n" + to_string(kernel);
+}
+
+std::string to_string(const Program& program) {
+  std::string text;
+  for (const Step& step : program.steps) {
+    text += fmt::format("buffers {}: {}", fmt::join(step.buffers, ","), step.problem.key());
+  }
+  return text;
+}
+
+}  // namespace burnish::kernel

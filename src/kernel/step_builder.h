@@ -1,0 +1,70 @@
+// Builds one step by pulling elements through the graph, from the value it stores back to memory.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "kernel/program.h"
+
+namespace burnish::kernel {
+
+/// Where a stored value lies.
+struct View {
+  int buffer = -1;
+  Dim offset;
+  Dims strides;
+
+  Dim address(const Dims& index) const;
+};
+
+class StepBuilder {
+ public:
+  /// Gives the view of a value that is in memory, and nothing for one that must be computed.
+  using Locate = std::function<std::optional<View>(ir::NodeId)>;
+
+  StepBuilder(const ir::Graph& graph, const Program& program, Locate locate)
+      : graph_(graph), program_(program), locate_(std::move(locate)) {}
+
+  Problem& problem() { return step_.problem; }
+  void add_sources(ir::NodeId id) { ir::merge_sources(step_.sources, graph_[id].sources); }
+
+  /// A view as an anchor's operand. An exclusive one gets a slot of its own.
+  Operand operand(const View& view, bool exclusive = false);
+  /// The indices that the reduced axes take, by axis of the reductions' operands.
+  void set_reduced_index(Dims index) { reduced_index_ = std::move(index); }
+  /// Fixes the index at which a move of an epilogue reads its operand.
+  void set_move_source(ir::NodeId move, Dims index) { move_sources_[move] = std::move(index); }
+
+  /// Emits the node's own work, even if it is in memory. Returns the instruction that holds it.
+  int compute(ir::NodeId id, const Dims& index, const Dims& guards = {});
+  /// Loads the element if it is in memory, and else computes it.
+  int read(ir::NodeId id, const Dims& index, const Dims& guards = {});
+  void store(const View& view, const Dims& index, int value);
+
+  Step finish() { return std::move(step_); }
+
+ private:
+  int slot_for(int buffer, bool exclusive);
+  int emit(Instr instr);
+  int constant(DType dtype, Scalar value);
+  int choose(DType dtype, const Dims& guards, int inside, int outside);
+  int compute_view(ir::NodeId id, const Dims& index, const Dims& guards);
+  int compute_concat(const ir::Node& node, const Dims& index, const Dims& guards);
+  int compute_gather(const ir::Node& node, const Dims& index, Dims guards);
+  int compute_reduce(const ir::Node& node, Dims index);
+  int compute_dim_value(const ir::DimValue& op, const Dims& index);
+
+  const ir::Graph& graph_;
+  const Program& program_;
+  Locate locate_;
+  Step step_;
+  std::map<int, int> shared_slots_;
+  std::map<std::string, int> known_;
+  std::map<ir::NodeId, Dims> move_sources_;
+  std::vector<int> positions_;
+  Dims reduced_index_;
+};
+
+}  // namespace burnish::kernel
