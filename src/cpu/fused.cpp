@@ -28,8 +28,10 @@ int64_t block_count(std::span<const Loop> loops) {
 
 class FusedJob {
  public:
-  FusedJob(const Bytecode& code, const Sizes& sizes, int threads)
+  FusedJob(const Bytecode& code, const std::optional<WindowPattern>& window, const Sizes& sizes,
+           int threads)
       : code_(code), cells_(code.first_cells(sizes)) {
+    if (window) window_.emplace(code, *window, sizes);
     int64_t work = std::ssize(code.operations);
     for (int cell = 0; cell < code.outer_count + code.inner_count; ++cell) {
       loops_.push_back(
@@ -62,7 +64,9 @@ class FusedJob {
       sweep(machine, outer(), part_start(blocks, tasks_, task),
             part_start(blocks, tasks_, task + 1), [&] {
               for (const Phase& phase : code_.phases) {
-                if (phase.loops) {
+                if (window_ && &phase == window_->pattern.phase) {
+                  machine.run(*window_);
+                } else if (phase.loops) {
                   machine.reset(phase);
                   sweep(machine, inner(), 0, rounds, [&] { machine.run(phase); });
                 } else {
@@ -105,6 +109,7 @@ class FusedJob {
 
   const Bytecode& code_;
   std::vector<int64_t> cells_;
+  std::optional<Window> window_;
   std::vector<Loop> loops_;
   int64_t tasks_ = 0;
 };
@@ -114,17 +119,24 @@ class FusedRoutine final : public Routine {
   explicit FusedRoutine(Bytecode code) : code_(std::move(code)) {}
 
   Job bind(const Sizes& sizes, int threads) const override {
-    return {Machine::scratch_bytes(code_), FusedJob(code_, sizes, threads)};
+    return {Machine::scratch_bytes(code_), FusedJob(code_, window_, sizes, threads)};
   }
 
  private:
   Bytecode code_;
+  std::optional<WindowPattern> window_ = find_window(code_);
 };
 
 }  // namespace
 
 std::shared_ptr<const Routine> fused_routine(const kernel::Problem& problem, const Sizes& sizes,
                                              const Simd& simd) {
+  const Dims& outer = problem.kernel.outer;
+  if (outer.size() >= 2 && !problem.kernel.inner.empty() &&
+      evaluate(outer.back().extent(), sizes) >= simd.lanes / 2) {
+    Bytecode code = compile(problem, {outer[outer.size() - 2], outer.back()}, simd);
+    if (find_window(code)) return std::make_shared<FusedRoutine>(std::move(code));
+  }
   return std::make_shared<FusedRoutine>(
       compile(problem, choose_block_axes(problem.kernel, sizes), simd));
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/bytecode.h"
+#include "cpu/window.h"
 
 namespace burnish::cpu {
 
@@ -27,6 +28,8 @@ class Machine {
   /// Starts the phase's reductions afresh.
   void reset(const Phase& phase);
   void run(const Phase& phase);
+  /// Does all the rounds of the window's phase.
+  void run(const Window& window);
 
  private:
   /// The value of an affine Index at row r and column c is first + r * down + c * across.

@@ -19,6 +19,9 @@ constexpr int64_t kSlabDepth = 512;
 constexpr int64_t kTaskStrips = 36;
 constexpr int64_t kCacheLine = 64;
 
+/// The epilogue's outer variables.
+enum : std::uint8_t { kBatchCell, kRowCell, kColumnCell };
+
 /// The right-hand operand at one shape.
 struct RightOperand {
   RightOperand(const kernel::Product& product, const Sizes& sizes, const Simd& simd)
@@ -78,7 +81,8 @@ class ProductRoutine final : public Routine {
   ProductRoutine(const kernel::Problem& problem, const Simd& simd)
       : product(*problem.product()),
         a_elements(problem.slots[product.a.slot].elements),
-        epilogue(compile(problem, {problem.kernel.outer[1], problem.kernel.outer[2]}, simd)),
+        epilogue(compile(
+            problem, {problem.kernel.outer[kRowCell], problem.kernel.outer[kColumnCell]}, simd)),
         packed_ahead(problem.slots[product.b.slot].role == kernel::Role::weight &&
                      ir::is_static(product.b.strides) &&
                      ir::is_static({product.b.offset, product.depth, product.columns}) &&
@@ -143,11 +147,15 @@ class ProductJob {
         workspace_(routine.plan_workspace(sizes)) {
     if (batches_ <= 0 || rows_ <= 0 || b_.panels.columns <= 0) return;
     share_out(threads);
+    // A shallow product is limited by its epilogue's memory, which streams best in long rows.
+    tile_panels_ =
+        std::clamp<int64_t>(kSlabDepth / std::max<int64_t>(b_.panels.taps * b_.panels.depth, 1), 1,
+                            kBlockPoints / kStripRows / simd_.panel_columns);
     const int64_t task_rows = ceil_div(strips(), row_parts_) * kStripRows;
     registers_ =
         scratch_.add<std::byte>(static_cast<int64_t>(Machine::scratch_bytes(routine.epilogue)));
     table_ = scratch_.add<const float*>(task_rows * b_.panels.taps);
-    sums_ = scratch_.add<float>(task_rows * simd_.panel_columns);
+    sums_ = scratch_.add<float>(std::max(task_rows * simd_.panel_columns, kBlockPoints));
   }
 
   size_t scratch_bytes() const { return scratch_.bytes(); }
@@ -164,19 +172,38 @@ class ProductJob {
  private:
   int64_t strips() const { return ceil_div(rows_, kStripRows); }
 
-  /// Panels are shared out before rows are, so that few threads fetch each weight.
+  /// Roughly how long the job takes when cut this way, in steps of one strip along the depth.
+  double duration(int64_t row_parts, int64_t panel_parts, int threads) const {
+    constexpr int64_t kHandOver = 200;
+    // Threads differ in speed, so one waits for about this much of the last task of another.
+    constexpr double kStraggling = 0.25;
+    const int64_t depth = b_.panels.taps * b_.panels.depth;
+    const int64_t task_strips = ceil_div(strips(), row_parts);
+    const int64_t first_fetch = 3 * std::min(depth, kSlabDepth);
+    const int64_t table = task_strips * (b_.panels.taps + 4);
+    const int64_t task =
+        kHandOver + first_fetch + table +
+        (task_strips + 1) * ceil_div(b_.panels.count(), panel_parts) * (depth + 16);
+    const int64_t rounds = ceil_div(batches_ * row_parts * panel_parts, threads);
+    return (static_cast<double>(rounds) + (threads > 1 ? kStraggling : 0)) *
+           static_cast<double>(task);
+  }
+
   void share_out(int threads) {
-    constexpr int64_t kLeastTaskWork = 1 << 16;
-    constexpr int64_t kLeastStrips = 4;
-    const int64_t work = strips() * b_.panels.elements();
-    const int64_t wanted =
-        std::clamp<int64_t>(work / kLeastTaskWork, 1, ceil_div(tasks_for(threads), batches_));
-    row_parts_ = ceil_div(strips(), kTaskStrips);
-    panel_parts_ = std::min(b_.panels.count(), ceil_div(wanted, row_parts_));
-    const auto tasks = [&] { return batches_ * row_parts_ * panel_parts_; };
-    while (row_parts_ * panel_parts_ < wanted && tasks() % threads != 0 &&
-           (row_parts_ + 1) * kLeastStrips <= strips()) {
-      ++row_parts_;
+    const int64_t least_row_parts = ceil_div(strips(), kTaskStrips);
+    row_parts_ = least_row_parts;
+    panel_parts_ = 1;
+    for (int64_t panel_parts = 1; panel_parts <= std::min(b_.panels.count(), tasks_for(threads));
+         ++panel_parts) {
+      for (int64_t tasks = threads; tasks <= tasks_for(threads); tasks += threads) {
+        const int64_t row_parts =
+            std::clamp(tasks / (batches_ * panel_parts), least_row_parts, strips());
+        if (duration(row_parts, panel_parts, threads) <
+            duration(row_parts_, panel_parts_, threads)) {
+          row_parts_ = row_parts;
+          panel_parts_ = panel_parts;
+        }
+      }
     }
   }
 
@@ -202,58 +229,89 @@ class ProductJob {
     return packed;
   }
 
+  /// A task's rows, and a few of its panels.
+  struct Tile {
+    const float* const* table = nullptr;
+    int64_t first_row = 0;
+    int64_t rows = 0;
+    /// The panels of the batch.
+    const float* b = nullptr;
+    int64_t first_panel = 0;
+    int64_t end_panel = 0;
+    /// Whether the task goes on to further panels.
+    bool continues = false;
+  };
+
   void run_task(int64_t task, const float* a, const float* b, std::span<void* const> slots,
                 std::byte* scratch) const {
     const Panels& panels = b_.panels;
     const int64_t panel_part = task % panel_parts_;
     const int64_t row_part = task / panel_parts_ % row_parts_;
     const int64_t batch = task / panel_parts_ / row_parts_;
-    const int64_t first_row = part_start(strips(), row_parts_, row_part) * kStripRows;
-    const int64_t rows =
-        std::min(part_start(strips(), row_parts_, row_part + 1) * kStripRows, rows_) - first_row;
-    const float** table = table_.in(scratch);
-    a_.fill(a, zeros_.data(), batch, first_row, rows, table);
+    Tile tile{.table = table_.in(scratch),
+              .first_row = part_start(strips(), row_parts_, row_part) * kStripRows,
+              .b = b + batch % b_.batches * panels.elements()};
+    tile.rows = std::min(part_start(strips(), row_parts_, row_part + 1) * kStripRows, rows_) -
+                tile.first_row;
+    a_.fill(a, zeros_.data(), batch, tile.first_row, tile.rows, table_.in(scratch));
 
     Machine machine(routine_.epilogue, cells_, slots, registers_.in(scratch));
-    machine.cell(0) = batch;
-    const int64_t block_rows = kBlockPoints / simd_.panel_columns / kStripRows * kStripRows;
-    const int64_t last_panel = part_start(panels.count(), panel_parts_, panel_part + 1);
-    for (int64_t panel = part_start(panels.count(), panel_parts_, panel_part); panel < last_panel;
-         ++panel) {
-      const int64_t width = panels.width(panel);
-      const float* weights = b + batch % b_.batches * panels.elements() + panels.start(panel);
-      machine.cell(2) = panels.first_column(panel);
-      for (const Slab& slab : slabs_) {
-        const bool last = &slab == &slabs_.back();
-        const int64_t steps = slab.taps * slab.depth;
-        Strip strip{.offset = slab.offset,
-                    .taps = slab.taps,
-                    .depth = slab.depth,
-                    .b = weights,
-                    .accumulate = &slab != slabs_.data()};
-        // The next slab follows this one in memory, and the strips share the work of fetching it.
-        weights += steps * width;
-        strip.prefetch = reinterpret_cast<const char*>(weights);
-        if (!last || panel + 1 < last_panel) {
-          strip.prefetch_step = std::min(
-              ceil_div(width * int64_t{sizeof(float)}, ceil_div(rows, kStripRows)), kCacheLine);
-        }
-        for (int64_t top = 0; top < rows; top += block_rows) {
-          const int64_t height = std::min(block_rows, rows - top);
-          float* sums = sums_.in(scratch) + (slabs_.size() == 1 ? 0 : top * width);
-          for (int64_t r = 0; r < height; r += kStripRows) {
-            strip.a = table + (top + r) * panels.taps + slab.first_tap * kStripRows;
-            strip.result = {sums + r * width, width, std::min(kStripRows, height - r), width};
-            simd_.multiply(strip);
-            strip.prefetch += steps * strip.prefetch_step;
-          }
-          if (!last) continue;
-          machine.cell(1) = first_row + top;
-          machine.shape() = {height, panels.used_width(panel)};
-          machine.set_accumulator({sums, width, 1});
-          for (const Phase& phase : routine_.epilogue.phases) machine.run(phase);
+    machine.cell(kBatchCell) = batch;
+    const int64_t end = part_start(panels.count(), panel_parts_, panel_part + 1);
+    for (tile.end_panel = part_start(panels.count(), panel_parts_, panel_part);
+         tile.end_panel < end;) {
+      tile.first_panel = tile.end_panel;
+      tile.end_panel = std::min(tile.first_panel + tile_panels_, end);
+      tile.continues = tile.end_panel < end;
+      for (const Slab& slab : slabs_) add_slab(tile, slab, machine, sums_.in(scratch));
+    }
+  }
+
+  /// After the last slab, it runs the epilogue on each block while that is still in the cache.
+  void add_slab(const Tile& tile, const Slab& slab, Machine& machine, float* all_sums) const {
+    const Panels& panels = b_.panels;
+    const bool last = &slab == &slabs_.back();
+    const int64_t first_column = panels.first_column(tile.first_panel);
+    const int64_t columns =
+        std::min(panels.first_column(tile.end_panel), panels.columns) - first_column;
+    const int64_t stride = round_up(columns, simd_.lanes);
+    const int64_t block_rows = kBlockPoints / stride / kStripRows * kStripRows;
+    const int64_t steps = slab.taps * slab.depth;
+    const auto weights = [&](int64_t panel) {
+      return tile.b + panels.start(panel) +
+             (slab.first_tap * panels.depth + slab.offset) * panels.width(panel);
+    };
+
+    Strip strip{.offset = slab.offset,
+                .taps = slab.taps,
+                .depth = slab.depth,
+                .accumulate = &slab != slabs_.data()};
+    // The next weights follow these in memory, and the strips share the work of fetching them.
+    strip.prefetch = reinterpret_cast<const char*>(weights(tile.first_panel) + steps * stride);
+    if (!last || tile.continues) {
+      strip.prefetch_step = std::min(
+          ceil_div(simd_.panel_columns * int64_t{sizeof(float)}, ceil_div(tile.rows, kStripRows)),
+          kCacheLine);
+    }
+    for (int64_t top = 0; top < tile.rows; top += block_rows) {
+      const int64_t height = std::min(block_rows, tile.rows - top);
+      float* sums = all_sums + (slabs_.size() == 1 ? 0 : top * stride);
+      for (int64_t panel = tile.first_panel; panel < tile.end_panel; ++panel) {
+        strip.b = weights(panel);
+        for (int64_t r = 0; r < height; r += kStripRows) {
+          strip.a = tile.table + (top + r) * panels.taps + slab.first_tap * kStripRows;
+          strip.result = {sums + r * stride + panels.first_column(panel) - first_column, stride,
+                          std::min(kStripRows, height - r), panels.width(panel)};
+          simd_.multiply(strip);
+          strip.prefetch += steps * strip.prefetch_step;
         }
       }
+      if (!last) continue;
+      machine.cell(kRowCell) = tile.first_row + top;
+      machine.cell(kColumnCell) = first_column;
+      machine.shape() = {height, columns};
+      machine.set_accumulator({sums, stride, 1});
+      for (const Phase& phase : routine_.epilogue.phases) machine.run(phase);
     }
   }
 
@@ -270,6 +328,7 @@ class ProductJob {
   ProductRoutine::Workspace workspace_;
   int64_t row_parts_ = 0;
   int64_t panel_parts_ = 0;
+  int64_t tile_panels_ = 1;
   Layout scratch_;
   Layout::Array<std::byte> registers_;
   Layout::Array<const float*> table_;

@@ -85,6 +85,10 @@ HWY_INLINE Vector load_part(const float* source, int64_t count, Vector rest) {
 #endif
 }
 
+HWY_INLINE Vector load_up_to(const float* source, int64_t count) {
+  return count == kLanes ? hn::LoadU(kFloats, source) : load_part(source, count, splat(0));
+}
+
 HWY_INLINE void store_part(Vector value, float* target, int64_t count) {
 #if HWY_MEM_OPS_MIGHT_FAULT
   HWY_ALIGN float lanes[kLanes];
@@ -219,6 +223,57 @@ void fold(ir::Reduction reduction, const Plane& x, int64_t rows, int64_t columns
   }
 }
 
+template <Fn kFn, bool kWeighted>
+void fold_taps_with(float identity, const float* x, const float* weights, std::span<const Tap> taps,
+                    int64_t columns, float* result) {
+  constexpr int kChains = 4;
+  const Vector start = splat(identity);
+  int64_t i = 0;
+  for (; i + kChains * kLanes <= columns; i += kChains * kLanes) {
+    Vector totals[kChains] = {start, start, start, start};
+    for (const Tap tap : taps) {
+      for (int v = 0; v < kChains; ++v) {
+        const Vector value = hn::LoadU(kFloats, x + tap.value + i + v * kLanes);
+        totals[v] =
+            kWeighted ? hn::MulAdd(value, hn::LoadU(kFloats, weights + tap.weight + i + v * kLanes),
+                                   totals[v])
+                      : join<kFn>(totals[v], value);
+      }
+    }
+    for (int v = 0; v < kChains; ++v) hn::StoreU(totals[v], kFloats, result + i + v * kLanes);
+  }
+  for (; i < columns; i += kLanes) {
+    const int64_t count = std::min(kLanes, columns - i);
+    Vector total = start;
+    for (const Tap tap : taps) {
+      const Vector value = load_up_to(x + tap.value + i, count);
+      total = kWeighted ? hn::MulAdd(value, load_up_to(weights + tap.weight + i, count), total)
+                        : join<kFn>(total, value);
+    }
+    if (count == kLanes) {
+      hn::StoreU(total, kFloats, result + i);
+    } else {
+      store_part(total, result + i, count);
+    }
+  }
+}
+
+void fold_taps(ir::Reduction reduction, const float* x, const float* weights,
+               std::span<const Tap> taps, int64_t columns, float* result) {
+  if (weights != nullptr)
+    return fold_taps_with<Fn::add, true>(0, x, weights, taps, columns, result);
+  switch (reduction) {
+    case ir::Reduction::product:
+      return fold_taps_with<Fn::mul, false>(1, x, x, taps, columns, result);
+    case ir::Reduction::min:
+      return fold_taps_with<Fn::min, false>(INFINITY, x, x, taps, columns, result);
+    case ir::Reduction::max:
+      return fold_taps_with<Fn::max, false>(-INFINITY, x, x, taps, columns, result);
+    default:
+      return fold_taps_with<Fn::add, false>(0, x, x, taps, columns, result);
+  }
+}
+
 template <class From, class To>
 HWY_INLINE void convert_run(const void* source, void* target, int64_t count) {
   const auto* in = static_cast<const From*>(source);
@@ -261,6 +316,7 @@ const Simd* functions() {
                          .find_map = find_map,
                          .fold_each_row = fold<true>,
                          .fold_each_column = fold<false>,
+                         .fold_taps = fold_taps,
                          .widen = widen,
                          .narrow = narrow};
   return &simd;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "core/dtype.h"
 #include "ir/scalar_function.h"
@@ -44,6 +45,12 @@ struct Strip {
   int64_t prefetch_step = 0;
 };
 
+/// Where one point of a window lies among the values, and among the weights.
+struct Tap {
+  int64_t value;
+  int64_t weight;
+};
+
 struct Simd {
   /// Applies a function to float planes. Booleans are 0 and 1. The result may be an operand.
   using Map = void (*)(const Plane* operands, const Rows& result);
@@ -59,6 +66,10 @@ struct Simd {
   Map (*find_map)(ir::Fn fn);
   Fold fold_each_row;
   Fold fold_each_column;
+  /// result[c] = the reduction over taps of x[value + c], times weights[weight + c] unless
+  /// `weights` is null. Only a sum may have weights.
+  void (*fold_taps)(ir::Reduction, const float* x, const float* weights, std::span<const Tap> taps,
+                    int64_t columns, float* result);
   /// Between float32 and any of float32, float16 and bfloat16.
   void (*widen)(DType from, const void* source, float* target, int64_t count);
   void (*narrow)(DType to, const float* source, void* target, int64_t count);

@@ -33,6 +33,7 @@ TEST_P(Backends, MatMulWithOddSizes) {
     check_on_hardware(dense_layer(type, "1", 520, 100));
     check_on_hardware(dense_layer(type, "263", 3, 131));
     check_on_hardware(dense_layer(type, "29", 1100, 65));
+    check_on_hardware(dense_layer(type, "31", 70, 601));
   }
 }
 

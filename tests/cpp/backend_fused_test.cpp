@@ -326,6 +326,35 @@ TEST_P(Backends, Pools) {
       "after=[3]\nreturn y");
 }
 
+TEST_P(Backends, WindowsOverChannelsLastMemory) {
+  constexpr const char* kGraph = R"(
+    x = input f32[n,4,h,w]
+    u = constant f32[{0},4,1,1]
+    c = conv x u size=[1,1] step=[1,1] dilation=[1,1] before=[0,0] after=[0,0]
+    k = constant f32[{0},1,3,3]
+    z = constant f32[] values=[0.25]
+    {1} size=[3,3] step=[1,2] dilation=[2,1] before=[2,1] after=[3,0] {2}
+    {3}
+    return y)";
+  const Sizes sizes{{"n", 2}, {"h", 6}, {"w", 45}};
+  check(fmt::format(kGraph, 8, "y = conv c k", "groups=8", ""), {{"n", 1}, {"h", 4}, {"w", 5}});
+  for (const int channels : {9, 83}) {
+    check_on_hardware(fmt::format(kGraph, channels, "d = conv c k",
+                                  fmt::format("groups={}", channels), "y = sigmoid d"),
+                      sizes);
+    for (const char* kind : {"min", "max", "mean"}) {
+      check_on_hardware(
+          fmt::format(kGraph, channels, "y = pool c", fmt::format("kind={}", kind), ""), sizes);
+    }
+    // This padding takes part in the result.
+    for (const char* kind : {"sum", "max", "product"}) {
+      check_on_hardware(fmt::format(kGraph, channels, "p = window c z", "",
+                                    fmt::format("y = reduce p kind={} axes=[4,5]", kind)),
+                        sizes);
+    }
+  }
+}
+
 TEST_P(Backends, OutputsThatAreInputsConstantsOrRepeats) {
   check(R"(
     x = input f32[3,4]
