@@ -1,0 +1,39 @@
+from pathlib import Path
+
+import pytest
+
+import burnish
+import graphs
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--minilm",
+        type=Path,
+        metavar="FOLDER",
+        help="read MiniLM's onnx/model.onnx and tokenizer.json from here, and download nothing",
+    )
+
+
+def pytest_collection_modifyitems(items):
+    if "cuda:0" not in burnish.available_devices():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="there is no NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def mlp_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("mlp") / "mlp.onnx"
+    path.write_bytes(graphs.MLP.SerializeToString())
+    return path
+
+
+@pytest.fixture(scope="session")
+def mlp(device):
+    return graphs.mlp_engine(device)

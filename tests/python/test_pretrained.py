@@ -1,0 +1,144 @@
+"""Published weights on real photos and sentences. `pytest -s` prints each error."""
+
+import copy
+import functools
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import burnish
+import workloads
+from exporting import EXPORTERS, IMAGE_AXES, TEXT_AXES, as_tensors, export
+from graphs import TOLERANCES, references, relative_error, worst_error
+
+pytestmark = pytest.mark.pretrained
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+BERT = "google-bert/bert-base-uncased"
+RESNET = "microsoft/resnet-50"
+VIT = "google/vit-base-patch16-224"
+
+# Each model's own mean and standard deviation.
+NORMALIZATIONS = {RESNET: ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]), VIT: (0.5, 0.5)}
+
+SENTENCES = [
+    "The train to Lisbon leaves at half past nine.",
+    "Yes.",
+    "After three weeks of rain the river rose above the old stone bridge, and the farmers on the "
+    "eastern bank moved their cattle up to the chapel, where they waited for the water to fall.",
+    "Can you recommend a good book about the history of mathematics?",
+]
+
+
+@functools.cache
+def hub_is_reachable():
+    import huggingface_hub as hub
+
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(MINILM, "tokenizer.json"), timeout=30)
+    except Exception:  # The HTTP client's errors have no common base across its releases.
+        return False
+    return True
+
+
+def fetch(repository, file):
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(repository, file, local_files_only=True))
+    except LocalEntryNotFoundError:
+        if not hub_is_reachable():
+            pytest.skip(f"{repository} is not in the cache, and Hugging Face cannot be reached")
+    return Path(hf_hub_download(repository, file))
+
+
+def sentence_batches(tokenizer_file, names):
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    tokenizer.enable_padding()
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    groups = [tokenizer.encode_batch(group) for group in (SENTENCES, SENTENCES[:2], SENTENCES[3:])]
+    return [
+        {name: np.array([getattr(row, fields[name]) for row in group]) for name in names}
+        for group in groups
+    ]
+
+
+def photo_batches(mean, deviation):
+    from skimage import data, transform
+
+    photos = [data.chelsea(), data.coffee(), data.rocket()]
+    resized = np.stack([transform.resize(photo, (224, 224)) for photo in photos])
+    pixels = ((resized - mean) / deviation).transpose(0, 3, 1, 2).astype(np.float32, order="C")
+    return [{"pixel_values": pixels}, {"pixel_values": pixels[1:2]}]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(name, exporter) for name in (RESNET, VIT, BERT) for exporter in EXPORTERS],
+    ids=lambda param: f"{param[0].split('/')[1]}-{param[1]}",
+)
+def exported(request, tmp_path_factory):
+    name, exporter = request.param
+    fetch(name, "config.json")
+    source = fetch(name, "model.safetensors").parent
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if name == BERT:
+        model, axes = transformers.AutoModel.from_pretrained(source), TEXT_AXES
+        batches = sentence_batches(fetch(name, "tokenizer.json"), ["input_ids", "attention_mask"])
+    else:
+        model = transformers.AutoModelForImageClassification.from_pretrained(source)
+        batches, axes = photo_batches(*NORMALIZATIONS[name]), IMAGE_AXES
+    model = workloads.FirstOutput(model, tuple(batches[0]))
+    folder = tmp_path_factory.mktemp("exported")
+    path = export(model, batches[0], folder / "model.onnx", exporter, axes)
+    yield f"{name} ({exporter})", model, path, batches, references(path, batches)
+    shutil.rmtree(folder)
+
+
+@torch.no_grad()
+def pytorch_fp16_error(model, batches, expected):
+    half = copy.deepcopy(model).half()
+    errors = []
+    for inputs, wanted in zip(batches, expected, strict=True):
+        output = half(*(x.half() if x.is_floating_point() else x for x in as_tensors(inputs)))
+        errors.append(relative_error(output.numpy(), wanted["output"]))
+    return max(errors)
+
+
+def measure(title, path, batches, expected, device, precision):
+    engine = burnish.build(path, device=device, precision=precision, progress=False)
+    error = worst_error(engine, batches, expected)
+    print(f"\n{title} {precision} on {engine.device}: relative L2 error {error:.1e}")
+    return error
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_exported_model_matches_onnx_runtime(exported, device, precision):
+    title, model, path, batches, expected = exported
+    error = measure(title, path, batches, expected, device, precision)
+    limit = TOLERANCES[precision]
+    if precision == "fp16" and error > limit:
+        limit = pytorch_fp16_error(model, batches, expected)
+        print(f"PyTorch's own FP16: {limit:.1e}")
+    assert error <= limit
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_minilm_matches_onnx_runtime(pytestconfig, device, precision):
+    folder = pytestconfig.getoption("--minilm")
+    path, tokenizer = (
+        folder / file if folder else fetch(MINILM, file)
+        for file in ("onnx/model.onnx", "tokenizer.json")
+    )
+    batches = sentence_batches(tokenizer, ["input_ids", "attention_mask", "token_type_ids"])
+    error = measure(MINILM, path, batches, references(path, batches), device, precision)
+    assert error <= TOLERANCES[precision]
