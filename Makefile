@@ -33,6 +33,7 @@ test: build-tests
 	$(BIN)/python -m pytest
 
 test-gpu: build-tests
+	cmake --install build --prefix .venv --component tests >/dev/null
 	scripts/test-gpu.sh .venv
 
 # clang-tidy reads the generated headers, so this builds first.

@@ -46,11 +46,12 @@ create_venv() {
 }
 
 install_python_packages() {
-  [[ -x .venv/bin/python && -x .venv/bin/pip ]] || create_venv
+  [[ -x .venv/bin/python ]] || create_venv
   local stamp=.venv/.requirements-$level wanted
   wanted=$(cat requirements/*.txt | sha256sum)
   [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
   echo "Installing requirements/$level.txt into .venv"
+  [[ -x .venv/bin/pip3 ]] || .venv/bin/python -m ensurepip >/dev/null
   local install=(.venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check)
   "${install[@]}" --no-warn-conflicts -r "requirements/$level.txt"
   "${install[@]}" --no-deps -r requirements/headers.txt

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs every GPU test from an install tree, and fails if there is no GPU.
 #   scripts/test-gpu.sh PREFIX [PYTEST-ARGUMENT ...]
+# PREFIX needs `cmake --install build --prefix PREFIX`, and the same with `--component tests`.
 # STEPS picks among "cpp python full-size sanitizer".
 # SANITIZER_TOOLS picks compute-sanitizer's tools.
 set -uo pipefail
