@@ -39,7 +39,7 @@ std::string shape_text(const kernel::Problem& problem, const Sizes& sizes) {
                        at(attention->heads), at(attention->queries), at(attention->keys),
                        attention->width);
   }
-  const std::string outer = to_string(evaluate(kernel::extents(problem.kernel.outer), sizes));
+  std::string outer = to_string(evaluate(kernel::extents(problem.kernel.outer), sizes));
   if (problem.kernel.inner.empty()) return outer;
   return outer + " over " + to_string(evaluate(kernel::extents(problem.kernel.inner), sizes));
 }

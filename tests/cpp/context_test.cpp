@@ -15,9 +15,12 @@ namespace {
 thread_local std::size_t heap_allocations = 0;
 }
 
-void* operator new(std::size_t bytes) {
+void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   ++heap_allocations;
-  void* memory = std::malloc(std::max<std::size_t>(bytes, 1));
+  return std::malloc(std::max<std::size_t>(bytes, 1));
+}
+void* operator new(std::size_t bytes) {
+  void* memory = operator new(bytes, std::nothrow);
   if (memory == nullptr) throw std::bad_alloc();
   return memory;
 }
@@ -205,6 +208,23 @@ TEST_P(Running, AContextOutlivesItsEngine) {
   context.bind("x", x.view());
   run(context);
   expect_result(context.output("y"), x);
+}
+
+TEST_P(Running, AnOutputMayBeAnInputOrAConstant) {
+  const Engine passing = graph_engine(R"(
+    x = input f32[n,8]
+    unused = input f32[]
+    c = constant i64[2] values=[3,4]
+    same = cast x
+    return x same c)",
+                                      GetParam());
+  const Tensor x = input(3);
+  const Tensors outputs = passing.run({{"x", x.view()}, {"unused", {x.data(), DType::float32}}});
+  EXPECT_EQ(relative_error(outputs.at("x"), x), 0);
+  EXPECT_EQ(relative_error(outputs.at("same"), x), 0);
+  EXPECT_EQ(to_integers(outputs.at("c")), (Shape{3, 4}));
+  const Engine no_inputs = graph_engine("c = constant i64[] values=[7]\nreturn c", GetParam());
+  EXPECT_EQ(to_integers(no_inputs.run({}).at("c")), Shape{7});
 }
 
 TEST(Binding, EachMistakeIsNamed) {
