@@ -17,16 +17,15 @@ namespace {
 /// Candidate numbers that between them reach each family of tactics of each step. A family is the
 /// part of a name before its parameters.
 std::set<int> telling_candidates(backend::Backend& backend, const ir::Graph& graph,
-                                 const Sizes& sizes) {
+                                 const Sizes& sizes, bool with_unlikeliest) {
   std::set<int> numbers{0};
   for (const kernel::Step& step : kernel::lower(graph, backend.target()).steps) {
     const std::vector<std::string> tactics = backend.candidates(step.problem, sizes, kEveryTactic);
     std::set<std::string> families;
     for (int i = 0; i < std::ssize(tactics); ++i) {
-      if (families.insert(tactics[i].substr(0, tactics[i].find_first_of(" :(0123456789"))).second)
-        numbers.insert(i);
+      if (families.insert(tactics[i].substr(0, tactics[i].find(':'))).second) numbers.insert(i);
     }
-    numbers.insert(static_cast<int>(tactics.size()) - 1);
+    if (with_unlikeliest) numbers.insert(static_cast<int>(tactics.size()) - 1);
   }
   return numbers;
 }
@@ -64,9 +63,8 @@ std::string Backends::difference(const ir::Graph& graph, const std::vector<Tenso
   const std::vector<Tensor> expected = ir::evaluate(graph, inputs);
   std::string found;
   for (const std::shared_ptr<backend::Backend>& backend : backends_) {
-    for (const int candidate : is_emulated()
-                                   ? std::set{0}
-                                   : telling_candidates(*backend, graph, sizes_of(graph, inputs))) {
+    for (const int candidate :
+         telling_candidates(*backend, graph, sizes_of(graph, inputs), !is_emulated())) {
       if (found.empty()) found = difference_from(expected, *backend, graph, inputs, candidate);
     }
   }
