@@ -49,8 +49,9 @@ const T* intern(T value) {
   static auto* const table = new std::unordered_map<std::string, T>;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  std::string key = value.key;
-  return &table->try_emplace(std::move(key), std::move(value)).first->second;
+  const auto [entry, fresh] = table->try_emplace(value.key);
+  if (fresh) entry->second = std::move(value);
+  return &entry->second;
 }
 
 bool atom_before(const Atom* a, const Atom* b) { return a != b && a->key < b->key; }
@@ -134,6 +135,22 @@ int64_t common_scale(Dim a, Dim b) {
     if (scale > best && provably_below(long_division(a, scale).remainder, scale)) best = scale;
   }
   return best;
+}
+
+/// A positive symbol that is a factor of both, if there is one.
+std::optional<Dim> common_symbol(Dim a, Dim b) {
+  if (b.is_constant()) return std::nullopt;
+  for (const Atom* atom : b.terms().front().factors) {
+    const auto has_factor = [&](Dim dim) {
+      return dim.constant_term() == 0 && std::ranges::all_of(dim.terms(), [&](const Term& term) {
+               return std::ranges::count(term.factors, atom) > 0;
+             });
+    };
+    if (atom->kind == Kind::symbol && atom->range.low > 0 && has_factor(a) && has_factor(b)) {
+      return Dim::from_atom(atom);
+    }
+  }
+  return std::nullopt;
 }
 
 void require_divisor(Dim b) {
@@ -264,6 +281,9 @@ Dim operator/(Dim a, Dim b) {
   if (b == 1) return a;
   const auto [quotient, rest] = long_division(a, b);
   if (rest == 0 || provably_below(rest, b)) return quotient;
+  if (const std::optional<Dim> symbol = common_symbol(rest, b)) {
+    return quotient + (rest / *symbol) / (b / *symbol);
+  }
   if (const int64_t scale = common_scale(rest, b); scale > 1) {
     return quotient + long_division(rest, scale).quotient / (b / scale);
   }

@@ -10,8 +10,9 @@ namespace {
 template <class T>
 T parse_number(std::string_view text, const char* kind) {
   T value{};
-  const char* end = text.data() + text.size();
-  const auto result = std::from_chars(text.data(), end, value);
+  const char* begin = text.data();
+  const char* end = begin + text.size();
+  const auto result = std::from_chars(begin, end, value);
   if (result.ec != std::errc{} || result.ptr != end) fail("\"{}\" is not {}", text, kind);
   return value;
 }

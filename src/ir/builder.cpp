@@ -49,7 +49,8 @@ Value Builder::append(Op op, const Values& operands, Type type) {
 }
 
 Value Builder::input(const std::string& name, Type type) {
-  const Value value = append(Input{type}, {}, type);
+  const Input op{std::move(type)};
+  const Value value = append(op, {}, op.type);
   graph_.inputs.push_back({name, value.id});
   return value;
 }

@@ -209,6 +209,7 @@ TEST(Dim, ProvesWhatShapesNeed) {
   EXPECT_TRUE(provably_le(min(n, 512), n));
   EXPECT_TRUE(provably_le((n + 1) / 2, n));
   EXPECT_FALSE(provably_le(n, 512));
+  EXPECT_EQ(n * Dim::symbol("b") / (Dim::symbol("b") * 3), n / 3);
   EXPECT_EQ(min(Dim::symbol("n", 1, 512), 512), Dim::symbol("n", 1, 512));
 }
 

@@ -70,6 +70,17 @@ def with_symbolic_shapes(case):
     return case
 
 
+def profile(model, feeds):
+    """Only a reshape to fixed sizes needs one, since it does not fit the default sizes."""
+    node = model.graph.node[0]
+    if node.op_type != "Reshape":
+        return None
+    if not all(axis.dim_param for axis in model.graph.input[0].type.tensor_type.shape.dim):
+        return None
+    shape = feeds[node.input[0]].shape
+    return {node.input[0]: ((1,) * len(shape), shape, (100,) * len(shape))}
+
+
 def assert_close(actual, expected, case):
     assert actual.shape == expected.shape
     assert actual.dtype == expected.dtype
@@ -86,7 +97,8 @@ def assert_close(actual, expected, case):
 def check(case, device):
     for values, results in case.data_sets:
         model, feeds = with_stored_inputs(case, values)
-        engine = burnish.build(model, device=device, optimization_level=0)
+        shapes = profile(model, feeds)
+        engine = burnish.build(model, device=device, shapes=shapes, optimization_level=0)
         outputs = engine.run({name: as_array(value) for name, value in feeds.items()})
         if case.name == DISPUTED:
             results = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
