@@ -103,6 +103,11 @@ class _NumPy:
         return array._numpy().view(_numpy_dtype(array.dtype))
 
 
+@functools.cache
+def _torch_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class _Torch:
     """Skips DLPack, whose handshake costs more than a small model's whole enqueue."""
 
@@ -116,10 +121,10 @@ class _Torch:
                 f"it is a {value.layout} tensor on {value.device}; pass a dense one on the CPU or "
                 "a CUDA device"
             )
-        tensor = value.resolve_neg()
+        tensor = value.resolve_neg() if value.is_neg() else value
         view = Array._borrow(
             tensor.data_ptr(),
-            str(tensor.dtype).removeprefix("torch."),
+            _torch_name(tensor.dtype),
             tensor.shape,
             tensor.stride(),
             tensor.get_device(),
@@ -155,16 +160,22 @@ class Borrowed(NamedTuple):
     framework: Framework
 
 
-def _framework_of(value: object) -> Framework:
-    if isinstance(value, np.ndarray | np.generic):
+@functools.cache
+def _own_framework(kind: type) -> Framework | None:
+    if issubclass(kind, np.ndarray | np.generic):
         return NUMPY
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        return TORCH
+    return TORCH if torch is not None and issubclass(kind, torch.Tensor) else None
+
+
+def _framework_of(value: object) -> Framework:
+    kind: type = type(value)
+    if framework := _own_framework(kind):
+        return framework
     if hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
         return DLPACK
     raise InputError(
-        f"it is a {type(value).__name__}; pass a NumPy array, a torch tensor or a DLPack array"
+        f"it is a {kind.__name__}; pass a NumPy array, a torch tensor or a DLPack array"
     )
 
 
