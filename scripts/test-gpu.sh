@@ -2,6 +2,7 @@
 # Runs every GPU test from an install tree, and fails if there is no GPU.
 #   scripts/test-gpu.sh PREFIX [PYTEST-ARGUMENT ...]
 # PREFIX needs `cmake --install build --prefix PREFIX`, and the same with `--component tests`.
+# If PREFIX is not a virtual environment, PYTHON names the interpreter that it was built for.
 # STEPS picks among "cpp python full-size sanitizer".
 # SANITIZER_TOOLS picks compute-sanitizer's tools.
 set -uo pipefail
@@ -11,7 +12,7 @@ shift
 cd "$(dirname "$0")/.." || exit 2
 
 python=$prefix/bin/python
-[[ -x $python ]] || python=python3
+[[ -x $python ]] || python=${PYTHON:-python3}
 packages=("$prefix"/lib/python3*/site-packages)
 export PYTHONPATH=${packages[0]}${PYTHONPATH:+:$PYTHONPATH}
 PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
