@@ -71,8 +71,8 @@ double estimate(const Product& p, const Tiling& t, const Hardware& hardware, con
       std::clamp(std::floor(hardware.shared_bytes / static_cast<double>(t.shared_bytes())), 1.0,
                  std::min(std::max(waves, 1.0), 6.0));
   const double latency =
-      900 + steps * std::max(90.0, 700.0 / (t.stages - 1)) + (t.split > 1 ? 500 : 0);
-  return waves * (steps * per_step + area * (t.split > 1 ? 0.12 : 0.08)) +
+      900 + steps * std::max(90.0, 700.0 / (t.stages - 1)) + (t.split > 1 ? 700 : 0);
+  return waves * (steps * per_step + area * (t.split > 1 ? 0.25 : 0.08)) +
          std::ceil(waves / resident) * latency;
 }
 

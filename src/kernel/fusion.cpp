@@ -59,6 +59,13 @@ class Grouper {
   }
 
  private:
+  /// Storing such a cast would only double the bytes, so each of its readers repeats it.
+  bool widens(NodeId id) const {
+    const Node& node = graph_[id];
+    return node.is(ir::Fn::cast) && node.type.dtype == DType::float32 &&
+           is_half(graph_.operand(node, 0).type.dtype);
+  }
+
   /// The longest run of Maps after `start` of which only the last is read elsewhere.
   std::vector<NodeId> closed_maps(NodeId start) const {
     std::set<NodeId> waiting(uses_.consumers(start).begin(), uses_.consumers(start).end());
@@ -84,7 +91,7 @@ class Grouper {
       const NodeId last = members.back();
       if (const std::vector<NodeId> maps = closed_maps(last); !maps.empty()) {
         members.insert(members.end(), maps.begin(), maps.end());
-        useful = members.size();
+        useful = members.size() - (widens(members.back()) ? 1 : 0);
         continue;
       }
       if (!uses_.single(last)) break;
@@ -161,7 +168,7 @@ class Grouper {
   bool can_inline(NodeId id, const Path& path) {
     const Node& node = graph_[id];
     if (node.is<ir::Stage, ir::Attention>() || path.depth > kLargestKernel) return false;
-    if (is_view(node) || node.is<ir::Iota, ir::DimValue>()) return true;
+    if (is_view(node) || node.is<ir::Iota, ir::DimValue>() || widens(id)) return true;
     if (path.group == kSeveral || path.site == kSeveral || sizes_[path.group] > kLargestKernel)
       return false;
     // A stored concat lends its slices to its operands, which costs less than any fusion.

@@ -118,6 +118,17 @@ TEST(Fusion, NormTakesTheWorkBeforeAndAfterIt) {
               ElementsAre("reduce"));
 }
 
+TEST(Fusion, HalfPrecisionIsNotWidenedInMemoryForANorm) {
+  const kernel::Program program = lowered(R"(
+    x = input f16[n,16]
+    w = constant f16[16,16]
+    m = matmul x w
+    y = norm m axes=[1] epsilon=1e-5
+    return y)");
+  ASSERT_THAT(kinds(program), ElementsAre("pointwise", "matmul", "reduce"));
+  for (const kernel::Buffer& buffer : program.buffers) EXPECT_EQ(buffer.dtype, DType::float16);
+}
+
 TEST(Fusion, ReductionsOverDifferentAxesStayApart) {
   EXPECT_THAT(steps(R"(
     x = input f32[6,6]
