@@ -192,13 +192,13 @@ std::string BodyPrinter::expression(const Instr& instr) const {
 
 std::string BodyPrinter::compute(int i) const {
   const Instr& instr = kernel_.body[i];
-  const std::string assignment = fmt::format("{} = {};\n", value(i), expression(instr));
+  std::string assignment = fmt::format("{} = {};\n", value(i), expression(instr));
   if (!lanes_[i]) return assignment;
   const std::optional<std::string> address =
       instr.kind == Kind::load ? packet_address(instr) : std::nullopt;
   if (!address) return for_lanes(assignment);
-  const std::string load = fmt::format("load_packet(t{}{}, {});\n", i,
-                                       trips_ > 0 && inner_[i] ? "[trip]" : "", *address);
+  std::string load = fmt::format("load_packet(t{}{}, {});\n", i,
+                                 trips_ > 0 && inner_[i] ? "[trip]" : "", *address);
   if (instr.guards.empty()) return load;
   return fmt::format("{}if ({}) {}", for_lanes(value(i) + " = 0;\n"), condition(instr.guards),
                      load);

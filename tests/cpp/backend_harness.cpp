@@ -104,7 +104,7 @@ std::vector<Tensor> run_program(backend::Backend& backend, const ir::Graph& grap
     ports.push_back(memory.allocate(evaluate(product(type.shape), sizes) * size_of(type.dtype)));
   }
 
-  backend::CodeCache code;
+  static backend::CodeCache code;  // Many runs differ in one step only.
   std::vector<std::shared_ptr<const backend::Routine>> routines;
   std::vector<backend::Call> calls;
   std::vector<void*> activations(program.buffers.size());

@@ -177,11 +177,14 @@ class RandomGraph {
   int count_ = 0;
 };
 
-TEST_P(Backends, RandomGraphs) {
+using Difference = std::function<std::string(const ir::Graph&, const std::vector<Tensor>&)>;
+
+void check_random_graphs(std::uint64_t seed, const std::string& backend,
+                         const Difference& difference) {
   rc::detail::TestParams parameters;
-  parameters.seed = 7;
-  parameters.maxSuccess = is_emulated() ? 8 : GetParam() == "cpu" ? 1000 : 60;
-  parameters.disableShrinking = GetParam() != "cpu";
+  parameters.seed = seed;
+  parameters.maxSuccess = backend == "cpu" ? 250 : backend == "cuda" ? 15 : 2;
+  parameters.disableShrinking = backend != "cpu";
   const auto property = [&] {
     const RandomGraph random;
     const ir::Graph graph = ir::remove_dead_nodes(ir::parse_graph(random.text()));
@@ -196,6 +199,16 @@ TEST_P(Backends, RandomGraphs) {
                  ? result.get<rc::detail::FailureResult>().description
                  : "no graph could be made");
 }
+
+// Separate tests can be spread over processes, and on a GPU each spends its time compiling.
+#define RANDOM_GRAPHS_TEST(seed)                                                                   \
+  TEST_P(Backends, RandomGraphs##seed) {                                                           \
+    check_random_graphs(seed, GetParam(), [&](const auto&... run) { return difference(run...); }); \
+  }
+RANDOM_GRAPHS_TEST(1)
+RANDOM_GRAPHS_TEST(2)
+RANDOM_GRAPHS_TEST(3)
+RANDOM_GRAPHS_TEST(4)
 
 }  // namespace
 }  // namespace burnish::testing

@@ -145,8 +145,8 @@ TEST(AssignPrecision, WhatCannotLeaveTheRangeStaysLow) {
            "y = softmax h axis=1",
            "y = pool h kind=max size=[2] step=[2] dilation=[1] before=[0] after=[0]",
            "c = constant f32[] values=[0]\ny = pad h c before=[0,1] after=[0,1]",
-           "c = constant f32[1,3] values=[1e-6]\nd = broadcast c shape=[n,3]\ny = concat d h "
-           "axis=1",
+           ("c = constant f32[1,3] values=[1e-6]\nd = broadcast c shape=[n,3]\n"
+            "y = concat d h axis=1"),
            "i = input i64[n]\nc = constant f32[20,10]\ne = gather c i axis=0\ny = add h e",
        }) {
     EXPECT_EQ(type_after_layer(lines), "f16") << lines;
