@@ -17,7 +17,9 @@ struct Blocking {
   int warps = 4;
   int key_tile = 0;  // 0 for the kernel without tensor cores.
 
-  int queries() const { return key_tile == 0 ? warps : 16 * warps; }
+  int warp_queries = 16;
+
+  int queries() const { return warps * warp_queries; }
   Dim blocks(const AttentionProblem& a) const {
     return a.batch * a.heads * ceil_div(a.queries, Dim(queries()));
   }
@@ -45,13 +47,14 @@ KernelSource write(const Problem& problem, const Blocking& blocking) {
   const FormulaPrinter f(problem);
   std::string text = fmt::format(
       "struct Problem {{\nusing Element = {};\nusing Bias = {};\nusing Index = ::Index;\n"
-      "static constexpr int kThreads = {}, kKeyTile = {}, kWidth = {}, kValueWidth = {};\n"
+      "static constexpr int kThreads = {}, kKeyTile = {}, kWarpQueries = {}, kWidth = {}, "
+      "kValueWidth = {};\n"
       "static constexpr bool kHasBias = {}, kZeroMaskedRows = {}, kVectorLoads = {}, "
       "kWholeKeyTiles = {};\n"
       "static INLINE float scale() {{ return {}; }}\n",
       short_name(a.dtype), short_name(a.bias ? problem.slots[a.bias->slot].dtype : a.dtype),
-      32 * blocking.warps, blocking.key_tile, a.width, a.value_width, a.bias.has_value(),
-      a.zero_masked_rows, has_vector_loads(a),
+      32 * blocking.warps, blocking.key_tile, blocking.warp_queries, a.width, a.value_width,
+      a.bias.has_value(), a.zero_masked_rows, has_vector_loads(a),
       provably_multiple(a.keys, std::max(blocking.key_tile, 32)),
       literal(DType::float32, {.real = a.scale}));
   for (const auto& [name, size] : {std::pair{"heads", a.heads},
@@ -85,6 +88,7 @@ double estimate(const AttentionProblem& a, const Blocking& b, const Hardware& ha
                 const Sizes& sizes) {
   const double waves =
       std::ceil(static_cast<double>(evaluate(b.blocks(a), sizes)) / hardware.multiprocessors);
+  if (b.key_tile == 0) return std::max(waves, 4.0) * (b.warp_queries + 8);
   const auto tiles = static_cast<double>(ceil_div(evaluate(a.keys, sizes), b.key_tile));
   return tiles * (waves * b.key_tile * (std::max(b.warps, 4) + 2) + 100);
 }
@@ -94,24 +98,27 @@ double estimate(const AttentionProblem& a, const Blocking& b, const Hardware& ha
 std::vector<Schedule> attention_schedules(const Problem& problem, const Hardware& hardware) {
   const AttentionProblem& a = *problem.attention();
   std::vector<Schedule> schedules;
+  const auto add = [&](const char* family, const Blocking& blocking) {
+    schedules.push_back(
+        {fmt::format("{}:{}x{}", family, blocking.queries(), std::max(blocking.key_tile, 32)),
+         [&a, blocking, hardware](const Sizes& sizes) {
+           return estimate(a, blocking, hardware, sizes);
+         },
+         [&problem, blocking] { return write(problem, blocking); }});
+  };
   const bool tensor_cores = hardware.capability >= 80 && is_half(a.dtype) && has_vector_loads(a);
   for (const int warps : {4, 8, 2, 1}) {
     for (const int key_tile : {64, 32, 128}) {
       const Blocking blocking{warps, key_tile};
       // The scores and the sums must both fit in registers.
-      if (!tensor_cores || key_tile + a.value_width > 288 ||
-          blocking.shared_bytes(a) > hardware.shared_bytes)
-        continue;
-      schedules.push_back({fmt::format("mma:{}x{}", blocking.queries(), key_tile),
-                           [&a, blocking, hardware](const Sizes& sizes) {
-                             return estimate(a, blocking, hardware, sizes);
-                           },
-                           [&problem, blocking] { return write(problem, blocking); }});
+      if (tensor_cores && key_tile + a.value_width <= 288 &&
+          blocking.shared_bytes(a) <= hardware.shared_bytes) {
+        add("mma", blocking);
+      }
     }
   }
-  if (schedules.empty())
-    schedules.push_back(
-        {"fma:rows", [](const Sizes&) { return 0.0; }, [&problem] { return write(problem, {}); }});
+  if (!schedules.empty()) return schedules;
+  for (const int warp_queries : {1, 2, 4, 8}) add("fma", {.warp_queries = warp_queries});
   return schedules;
 }
 

@@ -48,11 +48,26 @@ class AttentionMatcher {
     if (op_.scale <= 0 || !fits(op_.scale, DType::float32)) return std::nullopt;
 
     rewriter_.builder().set_sources(sources_);
-    Values operands{rewriter_[q], swap_last_axes(rewriter_[k]), rewriter_[result.inputs[1]]};
+    // Broadcasting the scores is the same as broadcasting the queries and keys that make them.
+    const Dims& spread = graph_[*softmax].type.shape;
+    const Dims& weights = graph_.operand(result, 0).type.shape;
+    const auto widen = [&](Value x, size_t kept_axis) {
+      Dims from = spread;
+      Dims to = weights;
+      from[kept_axis] = to[kept_axis] = x.shape()[kept_axis];
+      return reshape(broadcast(x, from), to);
+    };
+    Values operands{widen(rewriter_[q], spread.size() - 1),
+                    swap_last_axes(widen(rewriter_[k], spread.size() - 2)),
+                    rewriter_[result.inputs[1]]};
     if (operands[0].dtype() != operands[2].dtype()) {
       for (Value& operand : operands) operand = cast(operand, DType::float32);
     }
-    if (const std::optional<Value> total = bias(*scores)) operands.push_back(*total);
+    if (const std::optional<Value> total = bias(*scores)) {
+      Dims shape = total->shape();
+      if (shape.back() != 1) shape.back() = weights.back();
+      operands.push_back(reshape(*total, shape));
+    }
     std::ranges::transform(operands, operands.begin(), with_heads);
     const Value attended = rewriter_.builder().emit(op_, operands);
     return cast(reshape(attended, result.type.shape), result.type.dtype);
@@ -107,6 +122,14 @@ class AttentionMatcher {
            uses_.consumers(p).size() == 2 && !uses_.is_output(p);
   }
 
+  /// A reshape that keeps every other axis only gives the last one's size another name.
+  bool renames_keys(const Node& node) const {
+    if (!node.is<Reshape>()) return false;
+    const Dims& from = graph_.operand(node, 0).type.shape;
+    return from.size() == node.type.shape.size() &&
+           std::equal(from.begin(), from.end() - 1, node.type.shape.begin());
+  }
+
   std::optional<NodeId> find_softmax(NodeId id) {
     for (bool is_private = uses_.single(id); is_private && is_single_or_half(graph_[id]);) {
       const Node& node = graph_[id];
@@ -119,7 +142,7 @@ class AttentionMatcher {
         absorb(node.inputs[0]);
         id = node.inputs[2];
       } else {
-        if (!node.is(Fn::cast)) break;
+        if (!node.is(Fn::cast) && !renames_keys(node)) break;
         id = node.inputs[0];
         is_private = uses_.single(id);
       }
@@ -127,8 +150,9 @@ class AttentionMatcher {
     return std::nullopt;
   }
 
-  /// Whether the node only casts, scales, shifts or masks that operand.
+  /// Whether the node only broadcasts, casts, scales, shifts or masks that operand.
   bool passes_scores(const Node& node, size_t side) const {
+    if (node.is<Broadcast>()) return true;
     if (std::ranges::count(node.inputs, node.inputs[side]) > 1 ||
         graph_.operand(node, side).type.shape != node.type.shape) {
       return false;
@@ -166,7 +190,13 @@ class AttentionMatcher {
     std::optional<Value> total;
     for (const auto& [id, side] : scores.steps) {
       const Node& node = graph_[id];
-      if (node.is(Fn::cast) || (!total && factor(node))) continue;
+      if (node.is<Broadcast>() && total) {
+        Dims shape = total->shape();
+        for (size_t i = 0; i < shape.size(); ++i)
+          shape[i] = shape[i] == 1 ? shape[i] : node.type.shape[i];
+        total = broadcast(*total, shape);
+      }
+      if (node.is<Broadcast>() || node.is(Fn::cast) || (!total && factor(node))) continue;
       Values operands;
       for (size_t i = 0; i < node.inputs.size(); ++i) {
         operands.push_back(i == side ? total.value_or(zero) : rewriter_[node.inputs[i]]);

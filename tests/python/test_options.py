@@ -11,6 +11,7 @@ from graphs import (
     assert_matches,
     mlp_inputs,
     normal,
+    parse,
     reference,
     relative_error,
 )
@@ -102,3 +103,22 @@ def test_run_picks_a_profile_that_fits(device):
     for count in (3, 65):
         with pytest.raises(burnish.InputError, match=f"{count}x32"):
             engine.run(mlp_inputs(count))
+
+
+def test_attention_is_fused_when_the_mask_names_its_axes_differently(device):
+    model = parse(
+        """(float[b,2,n,8] x, float[b2,1,1,n2] mask) => (float[?,2,?,8] y) {
+            keys = Transpose<perm = [0, 1, 3, 2]>(x)
+            scores = MatMul(x, keys)
+            masked = Add(scores, mask)
+            weights = Softmax(masked)
+            y = MatMul(weights, x)
+        }"""
+    )
+    engine = build(model, device)
+    assert [layer.kind for layer in engine.layers()].count("attention") == 1
+    for batch, mask_batch, mask_length in [(3, 3, 5), (3, 1, 5), (1, 3, 5), (3, 3, 1)]:
+        inputs = {"x": normal(batch, 2, 5, 8), "mask": normal(mask_batch, 1, 1, mask_length)}
+        assert_matches(engine.run(inputs), reference(model, inputs))
+    with pytest.raises(burnish.InputError, match="does not accept these sizes"):
+        engine.run({"x": normal(3, 2, 5, 8), "mask": normal(3, 1, 1, 4)})

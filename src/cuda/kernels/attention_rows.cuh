@@ -1,4 +1,5 @@
-// Attention for any type, width and alignment: a warp for each query, and no tensor cores.
+// Attention for any type, width and alignment, without tensor cores. A warp has a few queries,
+// which share each load of a key or a value.
 #pragma once
 
 #include "attention_head.cuh"
@@ -6,50 +7,64 @@
 template <class P, class Params>
 INLINE void attention(const Params& p) {
   using Index = typename P::Index;
+  constexpr int kRows = P::kWarpQueries;
   constexpr int kPerLane = (P::kValueWidth + 31) / 32;
   constexpr int kRun = P::kVectorLoads ? 16 / sizeof(typename P::Element) : 1;
   const int lane = threadIdx.x % 32;
-  const Head<P> head(p, P::kThreads / 32);
-  const Index query = head.first_query + threadIdx.x / 32;
+  const Head<P> head(p, P::kThreads / 32 * kRows);
+  const Index warp_query = head.first_query + threadIdx.x / 32 * kRows;
   wait_for_previous_kernel();
-  if (query >= head.queries) return;
+  if (warp_query >= head.queries) return;
 
-  float sums[kPerLane] = {};
-  float top = head.minus_infinity();
-  float total = 0;
+  float sums[kRows][kPerLane] = {};
+  float total[kRows] = {};
+  float top[kRows];
+  UNROLL for (int r = 0; r < kRows; ++r) top[r] = head.minus_infinity();
   for (Index first = 0; first < head.keys; first += 32) {
     // A lane scores one key,
     const auto* key = head.k + fn_min<Index>(first + lane, head.keys - 1) * P::k(p).row;
-    float product = 0;
-    _Pragma("unroll 4") for (int d = 0; d < P::kWidth; d += kRun) {
-      float left[kRun], right[kRun];
-      load_packet(left, head.q + query * P::q(p).row + d);
+    float weights[kRows] = {};
+    _Pragma("unroll 2") for (int d = 0; d < P::kWidth; d += kRun) {
+      float right[kRun];
       load_packet(right, key + d);
-      UNROLL for (int e = 0; e < kRun; ++e) product += left[e] * right[e];
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        float left[kRun];
+        load_packet(left,
+                    head.q + fn_min<Index>(warp_query + r, head.queries - 1) * P::q(p).row + d);
+        UNROLL for (int e = 0; e < kRun; ++e) weights[r] += left[e] * right[e];
+      }
     }
-    const float score = head.score(p, product, query, first + lane);
-    const float new_top =
-        fmaxf(top, reduce_team<32, 1>(score, [](float a, float b) { return fmaxf(a, b); }));
-    const float decay = head.weight(top, new_top);
-    const float weight = head.weight(score, new_top);
-    top = new_top;
-    total = total * decay + weight;
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      const float score = head.score(p, weights[r], warp_query + r, first + lane);
+      const float new_top =
+          fmaxf(top[r], reduce_team<32, 1>(score, [](float a, float b) { return fmaxf(a, b); }));
+      const float decay = head.weight(top[r], new_top);
+      top[r] = new_top;
+      weights[r] = head.weight(score, new_top);
+      total[r] = total[r] * decay + weights[r];
+      UNROLL for (int i = 0; i < kPerLane; ++i) sums[r][i] *= decay;
+    }
 
     // and then sums its columns of the values.
-    UNROLL for (int i = 0; i < kPerLane; ++i) sums[i] *= decay;
     const int count = fn_min<Index>(head.keys - first, 32);
     _Pragma("unroll 4") for (int j = 0; j < count; ++j) {
-      const float share = __shfl_sync(~0U, weight, j);
+      float values[kPerLane];
       UNROLL for (int i = 0; i < kPerLane; ++i) {
-        if (32 * i + lane < P::kValueWidth)
-          sums[i] += share * convert<float>(head.v[(first + j) * P::v(p).row + 32 * i + lane]);
+        values[i] = convert<float>(
+            head.v[(first + j) * P::v(p).row + fn_min(32 * i + lane, P::kValueWidth - 1)]);
+      }
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const float weight = __shfl_sync(~0U, weights[r], j);
+        UNROLL for (int i = 0; i < kPerLane; ++i) sums[r][i] += weight * values[i];
       }
     }
   }
-  total = reduce_team<32, 1>(total, [](float a, float b) { return a + b; });
-  UNROLL for (int i = 0; i < kPerLane; ++i) {
-    if (32 * i + lane >= P::kValueWidth) continue;
-    head.result[query * P::result(p).row + 32 * i + lane] =
-        convert<typename P::Element>(head.normalize(sums[i], total));
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    const float divisor = reduce_team<32, 1>(total[r], [](float a, float b) { return a + b; });
+    UNROLL for (int i = 0; i < kPerLane; ++i) {
+      if (warp_query + r >= head.queries || 32 * i + lane >= P::kValueWidth) continue;
+      head.result[(warp_query + r) * P::result(p).row + 32 * i + lane] =
+          convert<typename P::Element>(head.normalize(sums[r][i], divisor));
+    }
   }
 }
