@@ -37,7 +37,7 @@ struct TensorInfo {
 };
 
 struct LayerInfo {
-  std::string kind{};                  ///< "conv", "matmul", "attention", "reduce" or "pointwise".
+  std::string kind{};                  ///< Such as "conv", "matmul", "reduce" or "pointwise".
   std::string tactic{};                ///< The implementation that was chosen.
   DType dtype = DType::float32;        ///< Of the operands if it multiplies, else of the result.
   std::vector<std::string> sources{};  ///< The model's nodes that it computes.
@@ -70,10 +70,12 @@ class BURNISH_API Context {
   void unbind(const std::string& name);
   void set_output_allocator(OutputAllocator allocator);
 
-  /// The shape that an output will have, given the bound inputs.
+  /// The shape that an output will have, given the bound inputs. A size that depends on their
+  /// values is -1; `output` has it after the run.
   Shape output_shape(const std::string& name);
 
-  /// Starts a run on `stream`, a `cudaStream_t`. On the CPU it returns when the run has ended.
+  /// Starts a run on `stream`, a `cudaStream_t`. On the CPU it returns when the run has ended. It
+  /// waits for the stream wherever a size or a condition depends on data.
   void enqueue(void* stream = nullptr);
   /// Waits for the last run.
   void synchronize();

@@ -67,6 +67,8 @@ struct BuildOptions {
   std::vector<std::pair<std::string, Precision>> layer_precisions{};
   /// By input or output name: a type, a layout ("chw" or "hwc"), or "type:layout".
   std::map<std::string, std::string> io_formats{};
+  /// Outputs whose size depends on data, to be given padded to their bound, with a count.
+  std::vector<std::string> padded_outputs{};
   std::vector<Profile> profiles{};
   int threads = 0;  ///< CPU threads. 0 means every core that the process may use.
   /// 0 takes the cost model's guess and times nothing. Each level up to 5 times more candidates.

@@ -25,6 +25,19 @@ enum class DType : std::uint8_t {
   uint32,
   uint64,
   boolean,
+  // The narrow types, stored one element to a byte, as Python's ml_dtypes stores them.
+  float8_e4m3fn,
+  float8_e4m3fnuz,
+  float8_e5m2,
+  float8_e5m2fnuz,
+  float8_e8m0fnu,
+  float6_e2m3fn,
+  float6_e3m2fn,
+  float4_e2m1fn,
+  int4,
+  uint4,
+  int2,
+  uint2,
 };
 
 /// Bytes per element.

@@ -107,6 +107,10 @@ class Backend {
   virtual void synchronize(Stream stream) = 0;
   /// Orders `next` after all the work given to other streams so far, unless it is being captured.
   virtual void switch_stream(Stream next) = 0;
+  /// Whether work given to the stream is recorded into the caller's graph and not run.
+  virtual bool is_capturing(Stream /*stream*/) { return false; }
+  /// Runs a plugin's code with this device current.
+  virtual void with_device(const std::function<void()>& work) { work(); }
   virtual std::shared_ptr<void> create_stream() = 0;
   virtual std::unique_ptr<Stopwatch> create_stopwatch() = 0;
 

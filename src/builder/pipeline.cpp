@@ -86,7 +86,7 @@ void choose_tactics(CompiledModel& model, const LoadOptions& options, const Repo
   Tuning known = cached ? read_timing_cache(options.timing_cache, reporter) : Tuning{};
   known.merge(model.tuning);
   Tuner tuner(*model.module.backend, model.portable.search, options.tune, known, reporter);
-  const std::vector<std::string>& names = model.portable.graph.source_names;
+  const std::vector<std::string>& names = model.portable.graph.source_names.all();
   std::vector<size_t> numbers;
   for (const runtime::Variant& variant : model.module.variants) {
     for (const kernel::Step& step : variant.program.steps) {

@@ -86,7 +86,7 @@ class ModelEncoder {
     const auto inputs = all(graph_.inputs);
     const auto outputs = all(graph_.outputs);
     const auto constraints = all(graph_.constraints);
-    const auto names = out_.CreateVectorOfStrings(graph_.source_names);
+    const auto names = out_.CreateVectorOfStrings(graph_.source_names.all());
     const auto ranges = all(profiles);
     return finish(out_, schema::CreateModel(out_, symbols, weights, nodes, inputs, outputs,
                                             constraints, names, ranges, table(options)));
@@ -184,7 +184,8 @@ class ModelDecoder {
       model_.weights.push_back(settled(source(
           model_.weights.size(), parse_dtype(weight->dtype()->str()), numbers(weight->shape()))));
     }
-    model_.graph.source_names = strings(stored_.source_names());
+    for (const std::string& name : strings(stored_.source_names()))
+      model_.graph.source_names.add(name);
     for (const schema::Node* node : *stored_.nodes()) add(*node);
     for (const schema::Port* port : *stored_.inputs()) model_.graph.inputs.push_back(read(*port));
     for (const schema::Port* port : *stored_.outputs()) model_.graph.outputs.push_back(read(*port));
@@ -214,7 +215,7 @@ class ModelDecoder {
       constant->weight = model_.weights[node.weight()];
     }
     for (const std::uint32_t source : *node.sources()) {
-      require(source < model_.graph.source_names.size(), "a node has an unknown source");
+      require(source < model_.graph.source_names.all().size(), "a node has an unknown source");
     }
     model_.graph.add(std::move(op), numbers(node.operands()), numbers(node.sources()));
   }

@@ -110,8 +110,8 @@ Constraints size_requirements(const ir::Graph& graph) {
   for (const ir::Node& node : graph.nodes) {
     for (const Dim size : node.type.shape) {
       if (size.range().low >= 0 || !seen.insert(size.key()).second) continue;
-      constraints.push_back({ir::Constraint::Kind::at_most, 0, size,
-                             node.sources.empty() ? "" : graph.source_names[node.sources.front()]});
+      constraints.push_back(
+          {ir::Constraint::Kind::at_most, 0, size, graph.source_names.first_of(node.sources)});
     }
   }
   return constraints;

@@ -13,7 +13,7 @@ struct Names {
   const char* alias;
 };
 
-constexpr std::array<Names, 13> kNames{{
+constexpr std::array<Names, 25> kNames{{
     {"float32", "f32", "fp32"},
     {"float16", "f16", "fp16"},
     {"bfloat16", "bf16", "bf16"},
@@ -27,6 +27,18 @@ constexpr std::array<Names, 13> kNames{{
     {"uint32", "u32", "u32"},
     {"uint64", "u64", "u64"},
     {"bool", "bool", "boolean"},
+    {"float8_e4m3fn", "f8e4m3", "fp8"},
+    {"float8_e4m3fnuz", "f8e4m3uz", "f8e4m3uz"},
+    {"float8_e5m2", "f8e5m2", "f8e5m2"},
+    {"float8_e5m2fnuz", "f8e5m2uz", "f8e5m2uz"},
+    {"float8_e8m0fnu", "f8e8m0", "f8e8m0"},
+    {"float6_e2m3fn", "f6e2m3", "f6e2m3"},
+    {"float6_e3m2fn", "f6e3m2", "f6e3m2"},
+    {"float4_e2m1fn", "f4e2m1", "fp4"},
+    {"int4", "i4", "i4"},
+    {"uint4", "u4", "u4"},
+    {"int2", "i2", "i2"},
+    {"uint2", "u2", "u2"},
 }};
 
 template <class T>

@@ -19,6 +19,9 @@ using std::size_t;
 std::string short_name(DType dtype);
 
 constexpr bool is_float(DType dtype) { return dtype <= DType::float64; }
+/// Narrow types are only moved and cast. No arithmetic is done in them, so none counts as a float.
+constexpr bool is_narrow(DType dtype) { return dtype > DType::boolean; }
+constexpr bool is_narrow_float(DType dtype) { return is_narrow(dtype) && dtype < DType::int4; }
 constexpr bool is_half(DType dtype) { return dtype == DType::float16 || dtype == DType::bfloat16; }
 
 /// The type in which arithmetic on `dtype` is done.
@@ -93,7 +96,7 @@ To convert(From value) {
   }
 }
 
-/// Calls `visitor` with a value of the C++ type that stores `dtype`.
+/// Calls `visitor` with a value of the C++ type that stores `dtype`: uint8_t for a narrow one.
 template <class Visitor>
 decltype(auto) visit_dtype(DType dtype, const Visitor& visitor) {
   switch (dtype) {
@@ -113,8 +116,6 @@ decltype(auto) visit_dtype(DType dtype, const Visitor& visitor) {
       return visitor(std::int32_t{});
     case DType::int64:
       return visitor(std::int64_t{});
-    case DType::uint8:
-      return visitor(std::uint8_t{});
     case DType::uint16:
       return visitor(std::uint16_t{});
     case DType::uint32:
@@ -122,9 +123,10 @@ decltype(auto) visit_dtype(DType dtype, const Visitor& visitor) {
     case DType::uint64:
       return visitor(std::uint64_t{});
     case DType::boolean:
-      break;
+      return visitor(bool{});
+    default:
+      return visitor(std::uint8_t{});
   }
-  return visitor(bool{});
 }
 
 /// One element of any type: `real` holds floats, and `integer` the rest.

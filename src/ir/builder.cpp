@@ -15,6 +15,7 @@ std::string node_key(const Op& op, const Values& operands) {
   std::string key(name_of(op));
   for (const Value operand : operands) key += fmt::format(" {}", operand.id);
   for (const auto& attribute : attributes_of(op)) key += " " + attribute.second;
+  for (const Body& body : bodies_of(op)) key += fmt::format(" {}", fmt::ptr(body.get()));
   return key;
 }
 
@@ -38,6 +39,13 @@ std::optional<Dim> cap_on(Dim size, Dim capped) {
 }
 
 }  // namespace
+
+Builder Builder::nested() const {
+  Builder inner(graph_.source_names);
+  inner.sources_ = sources_;
+  inner.symbol_count_ = symbol_count_;
+  return inner;
+}
 
 Value Builder::append(Op op, const Values& operands, Type type) {
   std::vector<NodeId> inputs;
@@ -82,10 +90,31 @@ Value Builder::emit(const Op& op, const Values& operands) {
   Type type = infer_type(op, types);
 
   std::optional<Value> result = simplify(op, type, operands);
-  if (!result) result = fold(*this, op, type, operands);
+  if (!result && !is_control(op)) result = fold(*this, op, type, operands);
   if (!result) result = append(op, operands, std::move(type));
   known_.emplace(std::move(key), result->id);
   return *result;
+}
+
+Dim Builder::fresh_symbol(int64_t high) {
+  const std::string name = fmt::format("{}{}", kDataSymbolPrefix, (*symbol_count_)++);
+  return Dim::symbol(name, 0, std::max<int64_t>(high, 1));
+}
+
+Dim Builder::read_size(Value value, Dim typical, Dim bound) {
+  const Value number = emit(Map{Fn::cast, DType::int64}, {emit(Reshape{}, {value})});
+  if (const std::optional<Dims> known = dims_of(number)) {
+    require(Constraint::Kind::at_most, 0, known->front());
+    return known->front();
+  }
+  if (value.dtype() == DType::boolean) bound = 1;
+  if (bound == 0) return 0;
+  const auto [entry, fresh] = read_sizes_.try_emplace(number.id);
+  if (fresh) {
+    entry->second = fresh_symbol(bound == -1 ? kUnbounded : bound.range().high);
+    emit(ReadSize{entry->second, typical, bound}, {number});
+  }
+  return entry->second;
 }
 
 void Builder::add_sources(Value value, const Sources& sources) {
@@ -94,8 +123,7 @@ void Builder::add_sources(Value value, const Sources& sources) {
 }
 
 void Builder::require(Constraint::Kind kind, Dim left, Dim right) {
-  add_constraint(
-      {kind, left, right, sources_.empty() ? "" : graph_.source_names[sources_.front()]});
+  add_constraint({kind, left, right, graph_.source_names.first_of(sources_)});
 }
 
 void Builder::add_constraint(Constraint constraint) {

@@ -31,6 +31,11 @@ using Values = std::vector<Value>;
 /// `emit` removes no-ops, folds constants and shape arithmetic, and shares common subexpressions.
 class Builder {
  public:
+  Builder() = default;
+  explicit Builder(const SourceNames& names) { graph_.source_names = names; }
+  /// A builder for a body, with the same source names, sources and supply of symbols.
+  Builder nested() const;
+
   Value input(const std::string& name, Type type);
   Value constant(const WeightRef& weight);
   Value constant(const Tensor& tensor) { return constant(resident_weight(tensor)); }
@@ -39,13 +44,19 @@ class Builder {
   Value dim_values(Type type, Dims values);
   Value emit(const Op& op, const Values& operands);
 
+  /// A symbol for a size that data sets. It may be 0.
+  Dim fresh_symbol(int64_t high = kUnbounded);
+  /// The one element of an integer or boolean tensor, which must not be negative, as a size. It is
+  /// a formula where one is known, and else a symbol that a ReadSize sets.
+  Dim read_size(Value value, Dim typical = 1, Dim bound = -1);
+
   /// Throws if the constraint cannot hold, and records it unless it must.
   void require(Constraint::Kind kind, Dim left, Dim right);
 
   /// Sets the model nodes that the nodes emitted from now on stand for.
   void set_sources(Sources sources) { sources_ = std::move(sources); }
   void add_sources(Value value, const Sources& sources);
-  std::vector<std::string>& source_names() { return graph_.source_names; }
+  SourceNames& source_names() { return graph_.source_names; }
   void add_constraint(Constraint constraint);
 
   const Node& node(NodeId id) const { return nodes_[id]; }
@@ -62,6 +73,8 @@ class Builder {
   Sources sources_;
   std::unordered_map<std::string, NodeId> known_;
   std::unordered_map<std::string, size_t> known_constraints_;
+  std::unordered_map<NodeId, Dim> read_sizes_;
+  std::shared_ptr<int64_t> symbol_count_ = std::make_shared<int64_t>();
 };
 
 inline const Node& Value::node() const { return builder->node(id); }

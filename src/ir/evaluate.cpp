@@ -5,6 +5,7 @@
 #include <functional>
 #include <numeric>
 
+#include "core/fail.h"
 #include "core/tensor.h"
 
 namespace burnish::ir {
@@ -281,6 +282,11 @@ class Evaluator {
     });
   }
 
+  template <class Control>
+  Tensor operator()(const Control& /*op*/) const {
+    fail<UnsupportedError>("{} has no value outside a run", Control::kName);
+  }
+
  private:
   template <class Element>
   Tensor generate(const Element& element_at) const {
@@ -337,6 +343,10 @@ std::vector<Tensor> evaluate(const Graph& graph, const std::vector<Tensor>& inpu
     if (graph[id].is<Input>()) continue;
     std::vector<Tensor> operands;
     for (const NodeId operand : graph[id].inputs) operands.push_back(values[operand]);
+    if (const auto* read = graph[id].as<ReadSize>()) {
+      sizes[read->symbol.name()] = element(operands[0], 0).integer;
+      continue;
+    }
     values[id] = evaluate(graph[id].op, graph[id].type, operands, sizes);
   }
   std::vector<Tensor> outputs;

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <iterator>
+#include <map>
 
 #include "core/fail.h"
+#include "ir/scopes.h"
 
 namespace burnish::ir {
 
@@ -36,6 +38,7 @@ NodeId Graph::add(Op op, std::vector<NodeId> operands, Sources sources) {
   }
   Type type = infer_type(op, types);
   nodes.push_back({std::move(op), std::move(operands), std::move(type), std::move(sources)});
+  check_control(*this, nodes.back());
   return static_cast<NodeId>(nodes.size() - 1);
 }
 
@@ -53,10 +56,22 @@ Graph remove_dead_nodes(Graph graph) {
   std::vector<bool> live(graph.nodes.size());
   for (const Port& port : graph.inputs) live[port.node] = true;
   for (const Port& port : graph.outputs) live[port.node] = true;
+  std::map<std::string, NodeId> setters;
+  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
+    for (const Dim symbol : symbols_set(graph[id])) setters[symbol.name()] = id;
+  }
   for (size_t id = graph.nodes.size(); id-- > 0;) {
     if (!live[id]) continue;
     for (const NodeId operand : graph.nodes[id].inputs) live[operand] = true;
+    for (const Dim symbol : setters.empty() ? Dims{} : symbols_used(graph.nodes[id])) {
+      if (setters.contains(symbol.name())) live[setters[symbol.name()]] = true;
+    }
   }
+  std::erase_if(graph.constraints, [&](const Constraint& constraint) {
+    return std::ranges::any_of(symbols_used(constraint), [&](Dim symbol) {
+      return setters.contains(symbol.name()) && !live[setters[symbol.name()]];
+    });
+  });
   std::vector<NodeId> renumbered(graph.nodes.size());
   std::vector<Node> kept;
   for (size_t id = 0; id < graph.nodes.size(); ++id) {

@@ -14,6 +14,28 @@ using Sources = std::vector<std::uint32_t>;
 
 void merge_sources(Sources& into, const Sources& more);
 
+/// The names of the model's nodes. It only grows, and copies share it, so a graph and its bodies
+/// have one list.
+class SourceNames {
+ public:
+  std::uint32_t add(std::string name) {
+    names_->push_back(std::move(name));
+    return static_cast<std::uint32_t>(names_->size() - 1);
+  }
+  const std::string& operator[](size_t position) const { return (*names_)[position]; }
+  const std::vector<std::string>& all() const { return *names_; }
+  /// The name of the first source, or nothing.
+  std::string first_of(const Sources& sources) const {
+    return sources.empty() ? "" : (*names_)[sources.front()];
+  }
+
+ private:
+  std::shared_ptr<std::vector<std::string>> names_ = std::make_shared<std::vector<std::string>>();
+};
+
+/// How the names of the symbols that data sets begin. They may be 0.
+constexpr std::string_view kDataSymbolPrefix = "_n";
+
 struct Node {
   Op op;
   std::vector<NodeId> inputs;
@@ -31,6 +53,8 @@ struct Node {
   }
   bool is(Fn fn) const { return is<Map>() && as<Map>()->fn == fn; }
   bool is_anchor() const { return is<MatMul, Conv, Attention>(); }
+  /// Whether it has kernels of its own, and fuses with nothing.
+  bool is_direct() const { return is<Scatter, Cumulate, TopK, Suppress>(); }
 };
 
 struct Port {
@@ -38,7 +62,7 @@ struct Port {
   NodeId node = 0;
 };
 
-/// What the model needs of the input sizes but does not prove. It is checked when they are bound.
+/// What the model needs of the sizes but does not prove. It is checked when they are known.
 struct Constraint {
   enum class Kind : std::uint8_t { equal, at_most, broadcasts_to };
   Kind kind = Kind::equal;
@@ -57,7 +81,7 @@ struct Graph {
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   std::vector<Constraint> constraints;
-  std::vector<std::string> source_names;
+  SourceNames source_names;
 
   const Node& operator[](NodeId id) const { return nodes[id]; }
   const Node& operand(const Node& node, size_t index) const { return nodes[node.inputs[index]]; }
@@ -82,7 +106,7 @@ class Uses {
   std::vector<bool> is_output_;
 };
 
-/// Drops what no output needs. Inputs stay.
+/// Drops what no output needs, as a value or for a symbol that it sets. Inputs stay.
 Graph remove_dead_nodes(Graph graph);
 
 /// The symbols in the input shapes, in order.

@@ -43,7 +43,9 @@ class TypeRules {
     }
     require(is_float(last) ? function.real != nullptr : function.integer != nullptr,
             is_float(last) ? "integer operands" : "float operands");
-    require(op.fn == Fn::cast || alike(op.dtype, function.gives_boolean ? DType::boolean : last),
+    require(op.fn != Fn::bit_cast || size_of(op.dtype) == size_of(last), "a type of equal width");
+    require(op.fn == Fn::cast || op.fn == Fn::bit_cast ||
+                alike(op.dtype, function.gives_boolean ? DType::boolean : last),
             "a result of the operands' type");
     return {op.dtype, shape};
   }
@@ -126,20 +128,44 @@ class TypeRules {
   }
 
   Type operator()(const Gather& op) const {
-    require(operands_.size() >= 2, "data and indices");
-    const Dims& data = operands_[0].shape;
     const int64_t count = std::ssize(operands_) - 1;
-    require(op.axis >= 0 && op.axis + count <= std::ssize(data), "an axis for each index");
-    const Dims& picks = operands_[1].shape;
+    Type type = picked(op.axis, count);
     for (int64_t i = 0; i < count; ++i) {
-      require(!is_float(operands_[i + 1].dtype) && operands_[i + 1].shape == picks,
-              "integer indices of one shape");
-      require(data[op.axis + i] != 0 || product(picks) == 0, "data to pick from");
+      require(operands_[0].shape[op.axis + i] != 0 || product(operands_[1].shape).range().low <= 0,
+              "data to pick from");
     }
-    Dims shape(data.begin(), data.begin() + op.axis);
-    shape.insert(shape.end(), picks.begin(), picks.end());
-    shape.insert(shape.end(), data.begin() + op.axis + count, data.end());
-    return like_first(shape);
+    return type;
+  }
+
+  Type operator()(const Scatter& op) const {
+    const Type updates = picked(op.axis, std::ssize(operands_) - 2);
+    require(operands_.back() == updates, "updates of type " + to_string(updates));
+    require(op.kind != Reduction::mean, "a reduction other than a mean");
+    return operands_[0];
+  }
+
+  Type operator()(const Cumulate& op) const {
+    const Type& x = first(1);
+    require_axes({op.axis});
+    require(op.kind != Reduction::mean, "a reduction other than a mean");
+    return x;
+  }
+
+  Type operator()(const TopK& op) const {
+    Dims shape = first(1).shape;
+    require(!shape.empty() && (shape.back() - op.count).range().high >= 0,
+            "a last axis of at least " + to_string(op.count));
+    shape.back() = op.count;
+    return {DType::int64, shape};
+  }
+
+  Type operator()(const Suppress& /*op*/) const {
+    const Type& boxes = first(4);
+    require(boxes.dtype == DType::float32 && boxes.rank() == 3 && boxes.shape[2] == 4 &&
+                operands_[1] == Type{DType::boolean, {boxes.shape[0], boxes.shape[1]}} &&
+                operands_[2] == Type{DType::float32} && operands_[3] == Type{DType::int64},
+            "boxes, candidates, a threshold and a limit");
+    return operands_[1];
   }
 
   Type operator()(const MatMul& /*op*/) const {
@@ -191,6 +217,24 @@ class TypeRules {
   Type operator()(const Pool& op) const { return like_first(slide(op.sliding, first(1).shape)); }
   Type operator()(const Stage& /*op*/) const { return first(1); }
 
+  Type operator()(const Nonce& /*op*/) const { return source({DType::int64}); }
+  Type operator()(const ReadSize& op) const {
+    require(first(1) == Type{DType::int64} && is_symbol(op.symbol), "an int64 scalar and a symbol");
+    return operands_[0];
+  }
+  // These three have no value of their own. check_control compares them with their bodies.
+  Type operator()(const If& /*op*/) const { return {DType::boolean}; }
+  Type operator()(const Loop& /*op*/) const { return {DType::boolean}; }
+  Type operator()(const Custom& /*op*/) const { return {DType::boolean}; }
+  Type operator()(const Result& op) const {
+    first(1);
+    for (const Dim symbol : op.binds) {
+      require(is_symbol(symbol) && std::ranges::count(op.type.shape, symbol) > 0,
+              "to bind only sizes of its own");
+    }
+    return op.type;
+  }
+
  private:
   static bool alike(DType a, DType b) { return compute_type(a) == compute_type(b); }
 
@@ -212,6 +256,26 @@ class TypeRules {
   }
 
   Type like_first(Dims shape) const { return {operands_[0].dtype, std::move(shape)}; }
+
+  static bool is_symbol(Dim dim) {
+    return dim.as_atom() != nullptr && dim.as_atom()->kind == Atom::Kind::symbol;
+  }
+
+  /// What the `count` operands after the first pick from it.
+  Type picked(int64_t axis, int64_t count) const {
+    require(count >= 1, "data and indices");
+    const Dims& data = operands_[0].shape;
+    require(axis >= 0 && axis + count <= std::ssize(data), "an axis for each index");
+    const Dims& picks = operands_[1].shape;
+    for (int64_t i = 1; i <= count; ++i) {
+      require(!is_float(operands_[i].dtype) && operands_[i].shape == picks,
+              "integer indices of one shape");
+    }
+    Dims shape(data.begin(), data.begin() + axis);
+    shape.insert(shape.end(), picks.begin(), picks.end());
+    shape.insert(shape.end(), data.begin() + axis + count, data.end());
+    return like_first(shape);
+  }
 
   const Type& padded() const {
     const Type& x = first(2);
@@ -262,6 +326,20 @@ std::string_view name_of(const Op& op) {
   return std::visit([](const auto& held) { return held.kName; }, op);
 }
 
+bool is_control(const Op& op) {
+  return std::holds_alternative<Nonce>(op) || std::holds_alternative<ReadSize>(op) ||
+         std::holds_alternative<If>(op) || std::holds_alternative<Loop>(op) ||
+         std::holds_alternative<Custom>(op) || std::holds_alternative<Result>(op);
+}
+
+std::span<Body> bodies_of(Op& op) {
+  if (auto* branch = std::get_if<If>(&op)) return branch->bodies;
+  if (auto* loop = std::get_if<Loop>(&op)) return loop->bodies;
+  return {};
+}
+
+std::span<const Body> bodies_of(const Op& op) { return bodies_of(const_cast<Op&>(op)); }
+
 Type infer_type(const Op& op, const std::vector<Type>& operands) {
   const auto* map = std::get_if<Map>(&op);
   Type type =
@@ -280,6 +358,9 @@ Op map_dims(Op op, const std::function<Dim(Dim)>& change) {
       [&](const char*, Dim& dim) { dim = change(dim); },
       [&](const char*, Dims& dims) { all(dims); },
       [&](const char*, Type& type) { all(type.shape); },
+      [&](const char*, std::vector<Type>& types) {
+        for (Type& type : types) all(type.shape);
+      },
       [](const char*, auto&) {},
   };
   std::visit([&](auto& held) { held.fields(field); }, op);

@@ -2,6 +2,9 @@
 // and meanings are stored in engine files: add to them, with defaults that keep the old meaning.
 #pragma once
 
+#include <array>
+#include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -170,6 +173,53 @@ struct Gather {
   void fields(auto&& f) { f("axis", axis); }
 };
 
+/// Gather's inverse: takes data, k index tensors, and updates shaped as the Gather would be. A
+/// negative index counts from the end, and an update that is still out of range is dropped. Of
+/// several updates to one place, all are combined by `kind` if `combine`, and else the last wins.
+struct Scatter {
+  static constexpr std::string_view kName = "scatter";
+  int64_t axis = 0;
+  bool combine = false;
+  Reduction kind = Reduction::sum;
+  void fields(auto&& f) {
+    f("axis", axis);
+    f("combine", combine);
+    f("kind", kind);
+  }
+};
+
+/// result[i] is the reduction, never a mean, of x[0] to x[i] along the axis.
+struct Cumulate {
+  static constexpr std::string_view kName = "cumulate";
+  Reduction kind = Reduction::sum;
+  int64_t axis = 0;
+  void fields(auto&& f) {
+    f("kind", kind);
+    f("axis", axis);
+  }
+};
+
+/// The int64 positions of the `count` largest or smallest elements on the last axis, in order. Of
+/// equal elements the earlier comes first, and NaN counts as the largest.
+struct TopK {
+  static constexpr std::string_view kName = "top_k";
+  Dim count;
+  bool largest = true;
+  void fields(auto&& f) {
+    f("count", count);
+    f("largest", largest);
+  }
+};
+
+/// Greedy non-maximum suppression. Takes float32 boxes [groups, n, 4] as their low and high
+/// corners, best first; boolean candidates [groups, n]; a float32 scalar threshold; and an int64
+/// scalar limit. It marks at most `limit` candidates in each group, skipping any whose intersection
+/// over union with a marked one exceeds the threshold.
+struct Suppress {
+  static constexpr std::string_view kName = "suppress";
+  void fields(auto&& /*f*/) {}
+};
+
 /// [..., m, k] times [k, n] or [..., k, n]. Sums are kept in at least float32.
 struct MatMul {
   static constexpr std::string_view kName = "matmul";
@@ -233,6 +283,84 @@ struct Pool {
   }
 };
 
+/// An int64 scalar that differs from run to run, and from one trip of a loop to the next.
+struct Nonce {
+  static constexpr std::string_view kName = "nonce";
+  void fields(auto&& /*f*/) {}
+};
+
+/// Sets `symbol` to its operand, an int64 scalar, for all the nodes after it. A negative value is
+/// an error. It stays in the graph for as long as a node mentions the symbol.
+struct ReadSize {
+  static constexpr std::string_view kName = "read_size";
+  Dim symbol;
+  Dim typical = 1;  ///< The value to tune for.
+  Dim bound = -1;   ///< What the value never exceeds, or -1.
+  void fields(auto&& f) {
+    f("symbol", symbol);
+    f("typical", typical);
+    f("bound", bound);
+  }
+};
+
+struct Graph;
+/// A graph inside a node. It sees the symbols around it, and takes tensors through its inputs.
+using Body = std::shared_ptr<const Graph>;
+
+/// Runs the first body if `condition` is not 0, and else the second. Each takes the operands. Their
+/// outputs pair up in type and rank, and are read by Result nodes.
+struct If {
+  static constexpr std::string_view kName = "if";
+  Dim condition;
+  std::array<Body, 2> bodies;
+  void fields(auto&& f) { f("condition", condition); }
+};
+
+/// Runs its body at most `trips` times. The body takes the trip's number as an int64 scalar, then
+/// the operands. It gives a boolean scalar that says whether to go on, then values that replace the
+/// first `carried` operands, then values to stack along a new first axis. Result nodes read the
+/// last carried values, then the stacks.
+struct Loop {
+  static constexpr std::string_view kName = "loop";
+  Dim trips;
+  int64_t carried = 0;
+  /// Sizes of the body's carried inputs that are symbols of their own, set anew on each trip.
+  Dims open;
+  std::array<Body, 1> bodies;
+  void fields(auto&& f) {
+    f("trips", trips);
+    f("carried", carried);
+    f("open", open);
+  }
+};
+
+/// An operator that a plugin supplies. Result nodes read what it gives.
+struct Custom {
+  static constexpr std::string_view kName = "custom";
+  std::string name;
+  std::string attributes;  ///< In the form that plugin/registry.h reads.
+  std::vector<Type> results;
+  void fields(auto&& f) {
+    f("name", name);
+    f("attributes", attributes);
+    f("results", results);
+  }
+};
+
+/// One result of its operand: an If, a Loop or a Custom.
+struct Result {
+  static constexpr std::string_view kName = "result";
+  int64_t index = 0;
+  Type type;
+  /// Sizes of `type` that are new symbols, which this node sets from the shape that it finds.
+  Dims binds;
+  void fields(auto&& f) {
+    f("index", index);
+    f("type", type);
+    f("binds", binds);
+  }
+};
+
 /// The identity, with a demand that the value be in memory. Only lowering adds it; it is not saved.
 struct Stage {
   static constexpr std::string_view kName = "stage";
@@ -248,14 +376,20 @@ struct Stage {
 
 using Op = std::variant<Input, Constant, Iota, DimValue, Map, Reshape, Transpose, Broadcast, Slice,
                         Pad, Window, Concat, Reduce, Gather, MatMul, Conv, Attention, Softmax, Norm,
-                        Pool, Stage>;
+                        Pool, Scatter, Cumulate, TopK, Suppress, Nonce, ReadSize, If, Loop, Custom,
+                        Result, Stage>;
 
 std::string_view name_of(const Op& op);
+
+/// Whether the runtime carries it out between stretches of kernels.
+bool is_control(const Op& op);
+std::span<Body> bodies_of(Op& op);
+std::span<const Body> bodies_of(const Op& op);
 
 /// Checks the operands and attributes, and throws InputError if they do not fit together.
 Type infer_type(const Op& op, const std::vector<Type>& operands);
 
-/// Passes every Dim in the attributes through `change`.
+/// Passes every Dim in the attributes, but none in a body, through `change`.
 Op map_dims(Op op, const std::function<Dim(Dim)>& change);
 
 }  // namespace burnish::ir

@@ -34,7 +34,6 @@ Graph Rewriter::run(const Graph& graph, const Rule& rule, const std::function<Di
   Rewriter self(graph);
   Builder& builder = self.builder_;
   const auto resized = [&](const Op& op) { return resize ? map_dims(op, resize) : op; };
-  builder.source_names() = graph.source_names;
   for (Constraint constraint : graph.constraints) {
     if (resize)
       constraint = {constraint.kind, resize(constraint.left), resize(constraint.right),

@@ -27,7 +27,7 @@ class Rewriter {
   Values operands(NodeId id);
 
  private:
-  explicit Rewriter(const Graph& graph) : old_(graph), uses_(graph) {}
+  explicit Rewriter(const Graph& graph) : old_(graph), uses_(graph), builder_(graph.source_names) {}
   Sources replaced_sources(NodeId id) const;
 
   const Graph& old_;

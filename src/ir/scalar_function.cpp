@@ -46,6 +46,8 @@ constexpr std::array<FnInfo, static_cast<size_t>(Fn::select) + 1> kFunctions{{
     {"rsqrt", 1, false, [](Real a, Real) { return 1 / std::sqrt(a); }, nullptr},
     {"exp", 1, false, [](Real a, Real) { return std::exp(a); }, nullptr},
     {"log", 1, false, [](Real a, Real) { return std::log(a); }, nullptr},
+    {"expm1", 1, false, [](Real a, Real) { return std::expm1(a); }, nullptr},
+    {"log1p", 1, false, [](Real a, Real) { return std::log1p(a); }, nullptr},
     {"erf", 1, false, [](Real a, Real) { return std::erf(a); }, nullptr},
     {"tanh", 1, false, [](Real a, Real) { return std::tanh(a); }, nullptr},
     {"sigmoid", 1, false, [](Real a, Real) { return 1 / (1 + std::exp(-a)); }, nullptr},
@@ -77,6 +79,12 @@ constexpr std::array<FnInfo, static_cast<size_t>(Fn::select) + 1> kFunctions{{
     {"less_equal", 2, true, [](Real a, Real b) -> Real { return a <= b; }, [](Int a, Int b) -> Int { return a <= b; }},
     {"and", 2, true, nullptr, [](Int a, Int b) -> Int { return a != 0 && b != 0; }},
     {"or", 2, true, nullptr, [](Int a, Int b) -> Int { return a != 0 || b != 0; }},
+    {"bit_and", 2, false, nullptr, [](Int a, Int b) { return a & b; }},
+    {"bit_or", 2, false, nullptr, [](Int a, Int b) { return a | b; }},
+    {"bit_xor", 2, false, nullptr, [](Int a, Int b) { return a ^ b; }},
+    {"shift_left", 2, false, nullptr, [](Int a, Int b) { return Bits(b) < 64 ? static_cast<Int>(Bits(a) << b) : 0; }},
+    {"shift_right", 2, false, nullptr, [](Int a, Int b) { return a >> std::min<Bits>(b, 63); }},
+    {"bit_cast", 1, false, [](Real a, Real) { return a; }, [](Int a, Int) { return a; }},
     {"select", 3, false, [](Real a, Real) { return a; }, [](Int a, Int) { return a; }},
 }};
 // clang-format on

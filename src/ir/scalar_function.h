@@ -23,6 +23,8 @@ enum class Fn : std::uint8_t {
   rsqrt,
   exp,
   log,
+  expm1,
+  log1p,
   erf,
   tanh,
   sigmoid,
@@ -54,6 +56,12 @@ enum class Fn : std::uint8_t {
   less_equal,
   logical_and,
   logical_or,
+  bit_and,
+  bit_or,
+  bit_xor,
+  shift_left,
+  shift_right,
+  bit_cast,
   select,
 };
 

@@ -7,7 +7,7 @@
 namespace burnish::ir {
 namespace {
 
-using Result = std::optional<Value>;
+using Simpler = std::optional<Value>;
 
 Value emit(const Op& op, const Values& operands) { return operands[0].builder->emit(op, operands); }
 
@@ -31,10 +31,10 @@ bool widens(DType narrow, DType wide) {
 }
 
 /// The operand that the function passes through unchanged.
-Result passed_operand(Fn fn, const Values& x) {
-  const auto other_than = [&](double neutral) -> Result {
+Simpler passed_operand(Fn fn, const Values& x) {
+  const auto other_than = [&](double neutral) -> Simpler {
     if (literal(x[1]) == neutral) return x[0];
-    return literal(x[0]) == neutral ? Result(x[1]) : std::nullopt;
+    return literal(x[0]) == neutral ? Simpler(x[1]) : std::nullopt;
   };
   switch (fn) {
     case Fn::cast:
@@ -46,15 +46,15 @@ Result passed_operand(Fn fn, const Values& x) {
     case Fn::logical_and:
       return other_than(1);
     case Fn::sub:
-      return literal(x[1]) == 0 ? Result(x[0]) : std::nullopt;
+      return literal(x[1]) == 0 ? Simpler(x[0]) : std::nullopt;
     case Fn::div:
     case Fn::pow:
-      return literal(x[1]) == 1 ? Result(x[0]) : std::nullopt;
+      return literal(x[1]) == 1 ? Simpler(x[0]) : std::nullopt;
     case Fn::relu:
-      return x[0].node().is(Fn::relu) ? Result(x[0]) : std::nullopt;
+      return x[0].node().is(Fn::relu) ? Simpler(x[0]) : std::nullopt;
     case Fn::select: {
       const std::optional<double> condition = literal(x[0]);
-      return condition ? Result(x[*condition != 0 ? 1 : 2]) : std::nullopt;
+      return condition ? Simpler(x[*condition != 0 ? 1 : 2]) : std::nullopt;
     }
     default:
       return std::nullopt;
@@ -75,13 +75,13 @@ class Identities {
  public:
   Identities(const Type& type, const Values& operands) : type_(type), x_(operands) {}
 
-  Result operator()(const Map& op) const {
+  Simpler operator()(const Map& op) const {
     // Computing before broadcasting is less work, and keeps masks small.
     Values narrow;
     std::ranges::transform(x_, std::back_inserter(narrow), before_broadcast);
     if (narrow != x_) return expanded(emit(op, narrow));
 
-    if (const Result passed = passed_operand(op.fn, x_); passed && passed->dtype() == op.dtype) {
+    if (const Simpler passed = passed_operand(op.fn, x_); passed && passed->dtype() == op.dtype) {
       return expanded(*passed);
     }
     if (op.fn == Fn::cast && x_[0].node().is(Fn::cast) &&
@@ -98,7 +98,7 @@ class Identities {
     return std::nullopt;
   }
 
-  Result operator()(const Reshape& op) const {
+  Simpler operator()(const Reshape& op) const {
     if (x_[0].node().is<Reshape>()) return emit(op, {x_[0].operand(0)});
     if (x_[0].node().is<Broadcast>() && product(x_[0].operand(0).shape()) == 1) {
       return expanded(emit(Reshape{Dims(op.shape.size(), 1)}, {x_[0].operand(0)}));
@@ -106,7 +106,7 @@ class Identities {
     return if_same_shape();
   }
 
-  Result operator()(const Transpose& op) const {
+  Simpler operator()(const Transpose& op) const {
     if (std::ranges::is_sorted(op.perm)) return x_[0];
     const auto* inner = x_[0].node().as<Transpose>();
     if (inner == nullptr) return std::nullopt;
@@ -115,12 +115,12 @@ class Identities {
     return emit(both, {x_[0].operand(0)});
   }
 
-  Result operator()(const Broadcast& op) const {
+  Simpler operator()(const Broadcast& op) const {
     if (x_[0].node().is<Broadcast>()) return emit(op, {x_[0].operand(0)});
     return if_same_shape();
   }
 
-  Result operator()(const Slice& op) const {
+  Simpler operator()(const Slice& op) const {
     if (const auto* inner = x_[0].node().as<Slice>()) {
       Slice both = op;
       for (size_t i = 0; i < op.start.size(); ++i) {
@@ -129,40 +129,40 @@ class Identities {
       }
       return emit(both, {x_[0].operand(0)});
     }
-    if (const Result part = slice_of_one_part(op)) return part;
+    if (const Simpler part = slice_of_one_part(op)) return part;
     const bool forward = std::ranges::all_of(op.step, [](int64_t step) { return step == 1; });
     return forward ? if_same_shape() : std::nullopt;
   }
 
-  Result operator()(const Pad& op) const {
+  Simpler operator()(const Pad& op) const {
     return op.before == Dims(op.before.size(), 0) ? if_same_shape() : std::nullopt;
   }
 
-  Result operator()(const Concat& op) const {
+  Simpler operator()(const Concat& op) const {
     Values parts = x_;
     std::erase_if(parts, [&](Value part) { return part.shape()[op.axis] == 0; });
     if (parts.size() <= 1) return parts.empty() ? x_[0] : parts[0];
-    return parts.size() < x_.size() ? Result(emit(op, parts)) : std::nullopt;
+    return parts.size() < x_.size() ? Simpler(emit(op, parts)) : std::nullopt;
   }
 
-  Result operator()(const Reduce& /*op*/) const { return if_same_shape(); }
+  Simpler operator()(const Reduce& /*op*/) const { return if_same_shape(); }
 
-  Result operator()(const Attention& op) const {
+  Simpler operator()(const Attention& op) const {
     if (x_.size() < 4) return std::nullopt;
     const Value bias = before_broadcast(x_[3]);
     const std::optional<Scalar> uniform = uniform_value(bias.node());
     if (uniform && uniform->real == 0) return emit(op, {x_[0], x_[1], x_[2]});
-    return bias == x_[3] ? std::nullopt : Result(emit(op, {x_[0], x_[1], x_[2], bias}));
+    return bias == x_[3] ? std::nullopt : Simpler(emit(op, {x_[0], x_[1], x_[2], bias}));
   }
 
   template <class Other>
-  Result operator()(const Other& /*op*/) const {
+  Simpler operator()(const Other& /*op*/) const {
     return std::nullopt;
   }
 
  private:
   /// A slice of a concatenation that reads only one of its operands.
-  Result slice_of_one_part(Slice op) const {
+  Simpler slice_of_one_part(Slice op) const {
     const auto* joined = x_[0].node().as<Concat>();
     if (joined == nullptr || op.step[joined->axis] != 1) return std::nullopt;
     Dim& start = op.start[joined->axis];
@@ -174,8 +174,8 @@ class Identities {
     return std::nullopt;
   }
 
-  Result if_same_shape() const {
-    return x_[0].shape() == type_.shape ? Result(x_[0]) : std::nullopt;
+  Simpler if_same_shape() const {
+    return x_[0].shape() == type_.shape ? Simpler(x_[0]) : std::nullopt;
   }
   Value expanded(Value value) const { return emit(Broadcast{type_.shape}, {value}); }
 

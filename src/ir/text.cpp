@@ -20,6 +20,12 @@ std::string print(Dim value) { return to_string(value); }
 std::string print(const Dims& value) { return to_string(value); }
 std::string print(const Shape& value) { return to_string(to_dims(value)); }
 std::string print(const Type& value) { return to_string(value); }
+std::string print(const std::string& value) { return value; }
+std::string print(const std::vector<Type>& types) {
+  std::vector<std::string> texts;
+  for (const Type& type : types) texts.push_back(to_string(type));
+  return fmt::format("{}", fmt::join(texts, ";"));
+}
 std::string print(DType value) { return short_name(value); }
 std::string print(Fn value) { return std::string(info(value).name); }
 std::string print(Reduction value) {
@@ -51,6 +57,13 @@ struct Reader {
     read(text.substr(0, bracket), value.dtype);
     read(text.substr(bracket), value.shape);
   }
+
+  void read(std::string_view text, std::vector<Type>& types) const {
+    types.clear();
+    for (const std::string_view item : split(text, ';')) read(item, types.emplace_back());
+  }
+
+  static void read(std::string_view text, std::string& value) { value = text; }
 
   static void read(std::string_view text, Fn& value) {
     const std::optional<Fn> fn = find_fn(text);
@@ -96,6 +109,7 @@ std::string node_text(const Node& node) {
   if (map != nullptr) return text + " dtype=" + print(map->dtype);
   for (const auto& [name, value] : attributes_of(node.op))
     text += fmt::format(" {}={}", name, value);
+  for (const Body& body : bodies_of(node.op)) text += " {\n" + to_string(*body) + "}";
   return text;
 }
 
@@ -139,8 +153,8 @@ class GraphParser {
       return;
     }
     if (words.size() < 4 || words[1] != "=") fail("expected \"name = primitive operands\"");
-    graph_.source_names.emplace_back(hash == std::string_view::npos ? words[0]
-                                                                    : line.substr(hash + 3));
+    const std::uint32_t source = graph_.source_names.add(
+        std::string(hash == std::string_view::npos ? words[0] : line.substr(hash + 3)));
     const bool typed = words[2] == "input" || words[2] == "constant";
     std::vector<NodeId> operands;
     Attributes attributes;
@@ -154,7 +168,6 @@ class GraphParser {
     }
     Op op = typed ? source_op(words[2], words[3], attributes)
                   : computing_op(words[2], operands, attributes);
-    const auto source = static_cast<std::uint32_t>(graph_.source_names.size() - 1);
     const NodeId id = graph_.add(std::move(op), operands, typed ? Sources{} : Sources{source});
     names_[std::string(words[0])] = id;
     if (words[2] == "input") graph_.inputs.push_back({std::string(words[0]), id});
@@ -181,7 +194,9 @@ class GraphParser {
 
   Graph graph_;
   std::map<std::string, NodeId, std::less<>> names_;
-  SymbolLookup symbols_ = [](const std::string& name) { return Dim::symbol(name); };
+  SymbolLookup symbols_ = [](const std::string& name) {
+    return Dim::symbol(name, name.starts_with(kDataSymbolPrefix) ? 0 : 1);
+  };
 };
 
 }  // namespace

@@ -10,6 +10,8 @@ struct Target {
   /// Whether products want a depth of whole 16-byte vectors, contiguous in both operands. Channels
   /// are then padded and constant weights transposed to suit.
   bool vector_operands = false;
+  /// Whether the best tactic changes so much with the shape that each part of a range gets its own.
+  bool tunes_across_ranges = false;
 };
 
 /// Decomposes composites, assigns layouts and fuses. The result depends on nothing else.

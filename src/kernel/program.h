@@ -84,6 +84,14 @@ struct AttentionProblem {
   std::optional<Operand> bias;  ///< Its slot gives its type, which is one of the same three.
 };
 
+/// A primitive that no fused kernel expresses: a Scatter, Cumulate, TopK or Suppress.
+struct DirectProblem {
+  ir::Op op;
+  /// Of each operand, and then of the result.
+  std::vector<Dims> shapes;
+  std::vector<Operand> views;
+};
+
 /// What a step's code may assume about a buffer. Every buffer starts on a 16-byte boundary.
 struct Slot {
   DType dtype = DType::float32;
@@ -95,14 +103,15 @@ struct Slot {
 struct Problem {
   std::vector<Slot> slots;
   /// With a Product, the kernel is its epilogue, and has exactly the outer variables batch, row and
-  /// column, and no inner ones. With attention the kernel is empty. An anchor's operands are never
+  /// column, and no inner ones. With the other anchors it is empty. An anchor's operands are never
   /// inputs or outputs, and a Product's `b` has a slot of its own.
-  std::variant<std::monostate, Product, AttentionProblem> anchor;
+  std::variant<std::monostate, Product, AttentionProblem, DirectProblem> anchor;
   Kernel kernel;
 
   const Product* product() const { return std::get_if<Product>(&anchor); }
   const AttentionProblem* attention() const { return std::get_if<AttentionProblem>(&anchor); }
-  /// "conv", "matmul", "attention", "reduce" or "pointwise".
+  const DirectProblem* direct() const { return std::get_if<DirectProblem>(&anchor); }
+  /// "conv", "matmul", "attention", "reduce", "pointwise", or a direct primitive's name.
   std::string kind() const;
   /// The anchor's operand type, or the stored type.
   DType dtype() const;

@@ -113,8 +113,7 @@ class ModelImporter {
   void add_node(const onnx::Node& node) {
     const std::string name = node.name.empty() ? node.outputs.front() : node.name;
     const std::string op = node.domain.empty() ? node.op_type : node.domain + "." + node.op_type;
-    builder_.set_sources({static_cast<std::uint32_t>(builder_.source_names().size())});
-    builder_.source_names().push_back(name);
+    builder_.set_sources({builder_.source_names().add(name)});
     try {
       const auto importer = operator_table().find(op);
       if (importer == operator_table().end())

@@ -1,6 +1,21 @@
 #include "ops/onnx_node.h"
 
 namespace burnish::ops {
+namespace {
+
+Values elements_of(Value list) {
+  const Dim count = product(list.shape());
+  if (!count.is_constant()) {
+    fail<UnsupportedError>("a list of sizes or axes must have a fixed length, not {}",
+                           to_string(count));
+  }
+  const Value flat = cast(reshape(list, {count}), DType::int64);
+  Values elements;
+  for (int64_t i = 0; i < count.value(); ++i) elements.push_back(slice(flat, 0, i, 1));
+  return elements;
+}
+
+}  // namespace
 
 Value OnnxNode::input(size_t index) const {
   const std::optional<Value> value = index < inputs_.size() ? inputs_[index] : std::nullopt;
@@ -15,14 +30,21 @@ Values OnnxNode::inputs() const {
 }
 
 Dims OnnxNode::dims(size_t index) const {
-  std::optional<Dims> values = ir::dims_of(input(index));
-  if (!values) {
-    fail<UnsupportedError>(
-        "input \"{}\" must be integers that follow from the input shapes, not "
-        "from the inputs' values",
-        node_.inputs[index]);
+  if (std::optional<Dims> known = ir::dims_of(input(index))) return *std::move(known);
+  Dims values;
+  for (const Value element : elements_of(input(index))) {
+    const Dim above = builder_.read_size(map(Fn::relu, {element}));
+    values.push_back(above - builder_.read_size(map(Fn::relu, {map(Fn::neg, {element})}), 0));
   }
-  return *std::move(values);
+  return values;
+}
+
+Dims OnnxNode::sizes(size_t index) const {
+  if (std::optional<Dims> known = ir::dims_of(input(index))) return *std::move(known);
+  Dims values;
+  for (const Value element : elements_of(input(index)))
+    values.push_back(builder_.read_size(element));
+  return values;
 }
 
 Tensor OnnxNode::constant(size_t index) const {
@@ -57,18 +79,6 @@ DType require_dtype(int64_t code) {
   const std::optional<DType> dtype = onnx::dtype_from_code(code);
   if (!dtype) fail<UnsupportedError>("its type, {}, is not supported", onnx::type_name(code));
   return *dtype;
-}
-
-const OperatorTable& operator_table() {
-  static const OperatorTable table = [] {
-    OperatorTable all = elementwise_operators();
-    all.merge(shape_operators());
-    all.merge(indexing_operators());
-    all.merge(reduction_operators());
-    all.merge(linear_operators());
-    return all;
-  }();
-  return table;
 }
 
 }  // namespace burnish::ops

@@ -26,13 +26,20 @@ class OnnxNode {
 
   ir::Builder& builder() const { return builder_; }
   int64_t opset() const { return opset_; }
+  const onnx::Node& proto() const { return node_; }
+  size_t input_count() const { return inputs_.size(); }
   size_t output_count() const { return node_.outputs.size(); }
+  bool has_output(size_t index) const {
+    return index < output_count() && !node_.outputs[index].empty();
+  }
 
   bool has_input(size_t index) const { return index < inputs_.size() && inputs_[index]; }
   Value input(size_t index) const;
   Values inputs() const;
-  /// An input that must follow from the input sizes, as a shape does.
+  /// A short list of integers, of either sign. Those that depend on data are read during the run.
   Dims dims(size_t index) const;
+  /// The same for integers that must not be negative, which give simpler formulas.
+  Dims sizes(size_t index) const;
   /// An input that must be constant.
   Tensor constant(size_t index) const;
   /// A list that was an attribute in older opsets and is an input in newer ones.
@@ -60,6 +67,9 @@ class OnnxNode {
     return get(name, fallback);
   }
   Shape integers(std::string_view name, const Shape& fallback) const { return get(name, fallback); }
+  std::vector<double> reals(std::string_view name, const std::vector<double>& fallback) const {
+    return get(name, fallback);
+  }
   /// The "axis" attribute, made non-negative.
   int64_t axis(int64_t fallback, int64_t rank) const;
 
@@ -89,13 +99,7 @@ struct Outputs {
 using Importer = std::function<Outputs(const OnnxNode&)>;
 using OperatorTable = std::map<std::string, Importer, std::less<>>;
 
-OperatorTable elementwise_operators();
-OperatorTable shape_operators();
-OperatorTable indexing_operators();
-OperatorTable reduction_operators();
-OperatorTable linear_operators();
-
-/// Every supported operator of the default domain.
+/// Every supported operator on tensors. Outside the default domain the key is "domain.Name".
 const OperatorTable& operator_table();
 
 }  // namespace burnish::ops

@@ -47,7 +47,7 @@ bool is_large_table(const Weight& weight) {
 
 /// For each source name, the position of the last pattern that matches it, or -1.
 std::vector<int64_t> match_layers(const Graph& graph, const PrecisionPolicy& policy) {
-  const std::vector<std::string>& names = graph.source_names;
+  const std::vector<std::string>& names = graph.source_names.all();
   std::vector<int64_t> entries(names.size(), -1);
   for (int64_t entry = 0; entry < std::ssize(policy.layers); ++entry) {
     const std::string& pattern = policy.layers[entry].first;
@@ -71,6 +71,13 @@ class Assigner {
   std::optional<Value> replace(Rewriter& rewriter, NodeId id) {
     const Graph& graph = rewriter.old();
     const Node& node = graph[id];
+    if (is_control(node.op) || node.is_direct() || node.is(Fn::bit_cast)) {
+      // These get the very types that the model gave them.
+      Values x = rewriter.operands(id);
+      for (size_t i = 0; i < x.size(); ++i)
+        x[i] = converted(x[i], graph.operand(node, i).type.dtype);
+      return rewriter.builder().emit(node.op, x);
+    }
     if (node.inputs.empty() || !is_adjustable(node.type.dtype)) return std::nullopt;
     Values x = rewriter.operands(id);
     const Precision precision = precision_of(node);
@@ -151,7 +158,7 @@ class Assigner {
     for (size_t i = 0; i < typed_operands(node); ++i) {
       const Weight* weight = viewed_weight(x[i]);
       if (weight == nullptr || survives(*weight, wanted)) continue;
-      const std::string name = node.sources.empty() ? "" : graph.source_names[node.sources[0]];
+      const std::string name = graph.source_names.first_of(node.sources);
       reporter_.log(LogLevel::warning,
                     fmt::format("\"{}\" stays in fp32: its largest weight, {:g}, is outside the "
                                 "range of {}",

@@ -100,7 +100,7 @@ TEST_F(EngineFile, KeepsTheGraphAndLargeWeights) {
   const ir::Graph read = builder::read_engine_file(path).model.graph;
   const ir::Graph original = ir::parse_graph(kText);
   EXPECT_EQ(ir::to_string(read), ir::to_string(original));
-  EXPECT_EQ(read.source_names, original.source_names);
+  EXPECT_EQ(read.source_names.all(), original.source_names.all());
   const Tensor weight = read[1].as<ir::Constant>()->weight->load();
   EXPECT_EQ(relative_error(weight, original[1].as<ir::Constant>()->weight->load()), 0);
   EXPECT_EQ(reinterpret_cast<std::uintptr_t>(weight.data()) % 64, 0);

@@ -1,0 +1,25 @@
+// Joins the tables of the operator families. Each is defined in the file of its name.
+#include "ops/onnx_node.h"
+
+namespace burnish::ops {
+
+OperatorTable elementwise_operators();
+OperatorTable indexing_operators();
+OperatorTable linear_operators();
+OperatorTable reduction_operators();
+OperatorTable shape_operators();
+
+const OperatorTable& operator_table() {
+  static const OperatorTable table = [] {
+    OperatorTable all;
+    all.merge(elementwise_operators());
+    all.merge(indexing_operators());
+    all.merge(linear_operators());
+    all.merge(reduction_operators());
+    all.merge(shape_operators());
+    return all;
+  }();
+  return table;
+}
+
+}  // namespace burnish::ops
