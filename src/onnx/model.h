@@ -25,39 +25,76 @@ struct TensorData {
   ir::WeightRef weight;  // Null if Burnish lacks the type.
 };
 
-/// An attribute of a kind that no supported operator takes is held as std::monostate.
-using Attribute = std::variant<std::monostate, std::int64_t, double, std::string, TensorData,
-                               std::vector<std::int64_t>, std::vector<double>>;
-
-struct Node {
-  std::string name;
-  std::string op_type;
-  std::string domain;
-  std::vector<std::string> inputs;
-  std::vector<std::string> outputs;
-  std::map<std::string, Attribute, std::less<>> attributes;
-};
-
 struct Axis {
   std::int64_t size = -1;  // Negative if it varies.
   std::string name;
 };
 
+/// A tensor, a sequence of tensors, or an optional one of either.
 struct ValueInfo {
   std::string name;
-  std::int64_t type_code = 0;  // 0 if it is not a tensor.
+  std::int64_t type_code = 0;  // Of the tensors, or 0 for any other kind of value.
   std::optional<std::vector<Axis>> shape;
+  bool is_sequence = false;
+  bool is_optional = false;
 };
 
-struct Model {
-  std::string origin;  // The file's path, for messages.
-  std::int64_t opset = 0;
+struct Graph;
+using Subgraph = std::shared_ptr<const Graph>;
+
+/// In a function's body, the value of the caller's attribute with this name.
+struct AttributeReference {
+  std::string name;
+};
+
+/// A sparse tensor is held as a dense one, a type as a ValueInfo, and an attribute of a kind that
+/// no supported operator takes as std::monostate.
+using Attribute = std::variant<std::monostate, std::int64_t, double, std::string, TensorData,
+                               std::vector<std::int64_t>, std::vector<double>,
+                               std::vector<std::string>, Subgraph, ValueInfo, AttributeReference>;
+using Attributes = std::map<std::string, Attribute, std::less<>>;
+
+struct Node {
+  std::string name;
+  std::string op_type;
+  std::string domain;  // Empty for the default one.
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  Attributes attributes;
+  std::string overload;  // Tells apart functions of one name.
+};
+
+struct Graph {
   std::vector<Node> nodes;
   std::vector<TensorData> initializers;
   std::vector<ValueInfo> inputs;
   std::vector<ValueInfo> outputs;
+};
+
+/// Versions by domain, for the domains other than the default one.
+using Opsets = std::map<std::string, std::int64_t, std::less<>>;
+
+/// An operator that the model defines itself. The inputs and outputs of its body have only names.
+struct Function {
+  std::string name;
+  std::string domain;
+  std::string overload;
+  std::int64_t opset = 0;  // Of the default domain, or 0 for the model's.
+  Opsets opsets;
+  Attributes defaults;
+  Graph body;
+};
+
+struct Model : Graph {
+  std::string origin;      // The file's path, for messages.
+  std::int64_t opset = 0;  // Of the default domain.
+  Opsets opsets;
+  std::vector<Function> functions;
   std::vector<std::shared_ptr<const MappedFile>> files;
 };
+
+/// How deep subgraphs and function calls may lie in each other.
+constexpr int kDeepestNesting = 64;
 
 Model read_model(const std::filesystem::path& path);
 Model read_model_bytes(std::string bytes);
