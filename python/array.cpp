@@ -17,7 +17,16 @@ namespace {
 namespace nb = nanobind;
 using Code = nb::dlpack::dtype_code;
 
+/// DLPack numbers its 8-bit floats from here, in the order in which DType has them.
+constexpr int kFirstFloat8Code = 10;
+
+/// The other narrow types would be packed in DLPack, so they cross it as their bytes.
 Code dlpack_code(DType dtype) {
+  if (dtype > DType::float8_e8m0fnu) return Code::UInt;
+  if (dtype >= DType::float8_e4m3fn) {
+    return static_cast<Code>(kFirstFloat8Code + static_cast<int>(dtype) -
+                             static_cast<int>(DType::float8_e4m3fn));
+  }
   switch (dtype) {
     case DType::float16:
     case DType::float32:
@@ -43,7 +52,7 @@ nb::dlpack::dtype dlpack_dtype(DType dtype) {
 }
 
 DType dtype_of(nb::dlpack::dtype type) {
-  for (int index = 0; index <= static_cast<int>(DType::boolean); ++index) {
+  for (int index = 0; index <= static_cast<int>(DType::float8_e8m0fnu); ++index) {
     if (dlpack_dtype(static_cast<DType>(index)) == type) return static_cast<DType>(index);
   }
   throw InputError("its DLPack type (code " + std::to_string(type.code) + ", " +
@@ -124,7 +133,10 @@ void define_array(nb::module_& module) {
       .def("_numpy",
            [](const Array& self) {
              const DType dtype = self.view.dtype;
-             return export_array<nb::numpy>(self, dtype == DType::bfloat16 ? DType::uint16 : dtype);
+             // NumPy lacks these types, so the caller views their bits through ml_dtypes.
+             return export_array<nb::numpy>(self, dtype == DType::bfloat16 ? DType::uint16
+                                                  : dtype > DType::boolean ? DType::uint8
+                                                                           : dtype);
            })
       .def("__dlpack_device__", &dlpack_device)
       .def(

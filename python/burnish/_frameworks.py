@@ -16,6 +16,8 @@ from burnish._errors import InputError
 HOST = -1
 _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_LEGACY_STREAM = 1
+_NOT_IN_NUMPY = ("bfloat16", "int4", "uint4", "int2", "uint2")
+_NARROW_FLOATS = ("float8_", "float6_", "float4_")
 
 
 class Framework(Protocol):
@@ -56,16 +58,16 @@ class _DLPack:
 
 @functools.cache
 def _numpy_dtype(name: str) -> Any:
-    if name != "bfloat16":
+    if name not in _NOT_IN_NUMPY and not name.startswith(_NARROW_FLOATS):
         return np.dtype(name)
     try:
         import ml_dtypes
     except ImportError:
         raise InputError(
-            "NumPy has no bfloat16; install ml_dtypes, pass torch tensors, or build with "
+            f"NumPy has no {name}; install ml_dtypes, pass torch tensors, or build with "
             'io_formats={"NAME": "float32"}'
         ) from None
-    return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 @functools.cache
@@ -136,11 +138,20 @@ class _Torch:
         self, engine: _core.Engine, gpu: int, dtype: str, shape: Sequence[int]
     ) -> tuple[Any, int]:
         device = "cpu" if gpu == HOST else f"cuda:{gpu}"
-        tensor = self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=device)
+        tensor = self._torch.empty(shape, dtype=self._dtype(dtype), device=device)
         return tensor, tensor.data_ptr()
 
     def adopt(self, array: Array) -> Any:
-        return self._torch.from_dlpack(array)
+        return self._torch.from_dlpack(array).view(self._dtype(array.dtype))
+
+    def _dtype(self, name: str) -> Any:
+        dtype = getattr(self._torch, name, None)
+        if dtype is None:
+            raise InputError(
+                f"PyTorch has no {name}; pass NumPy arrays, or build with "
+                'io_formats={"NAME": "float32"}'
+            )
+        return dtype
 
     def current_stream(self, gpu: int) -> int:
         return int(self._torch._C._cuda_getCurrentRawStream(gpu))

@@ -1,5 +1,6 @@
 #include "burnish/tensor_file.h"
 
+#include "core/dtype.h"
 #include "core/fail.h"
 #include "core/file.h"
 #include "core/npy.h"
@@ -19,8 +20,11 @@ Tensor load_tensor(const std::filesystem::path& path) {
 }
 
 void save_tensor(const std::filesystem::path& path, const Tensor& tensor) {
-  const Tensor stored =
-      tensor.dtype() == DType::bfloat16 ? tensor.converted(DType::float32) : tensor;
+  const DType dtype = tensor.dtype();
+  const bool real = dtype == DType::bfloat16 || is_narrow_float(dtype);
+  const Tensor stored = tensor.converted(real               ? DType::float32
+                                         : is_narrow(dtype) ? DType::int8
+                                                            : dtype);
   AtomicFile file(path);
   file.append(npy_header(stored.dtype(), stored.shape()));
   file.append({stored.data<char>(), stored.bytes()});

@@ -1,8 +1,10 @@
 #include "core/dtype.h"
 
+#include <algorithm>
 #include <array>
 
 #include "core/fail.h"
+#include "core/narrow.h"
 
 namespace burnish {
 namespace {
@@ -35,10 +37,11 @@ constexpr std::array<Names, 25> kNames{{
     {"float6_e2m3fn", "f6e2m3", "f6e2m3"},
     {"float6_e3m2fn", "f6e3m2", "f6e3m2"},
     {"float4_e2m1fn", "f4e2m1", "fp4"},
-    {"int4", "i4", "i4"},
-    {"uint4", "u4", "u4"},
-    {"int2", "i2", "i2"},
-    {"uint2", "u2", "u2"},
+    // In device code, i4 and i2 are index variables.
+    {"int4", "i4b", "i4"},
+    {"uint4", "u4b", "u4"},
+    {"int2", "i2b", "i2"},
+    {"uint2", "u2b", "u2"},
 }};
 
 template <class T>
@@ -48,6 +51,50 @@ Scalar widen(T value) {
   } else {
     return {.real = convert<double>(value)};
   }
+}
+
+/// `convert`, without rounding twice on the way to a 16-bit float.
+template <class To, class From>
+To convert_once(From value) {
+  if constexpr (std::is_class_v<To> && sizeof(From) >= 4 && !std::is_same_v<From, float>) {
+    return To(round_to_odd(static_cast<double>(value)));
+  } else {
+    return convert<To>(value);
+  }
+}
+
+Scalar cast_to_narrow(Scalar value, DType from, DType to) {
+  if (is_float(from) || is_narrow_float(to)) {
+    return {.integer = encode_narrow(to, cast_scalar(value, from, DType::float64).real)};
+  }
+  return {.integer = static_cast<int64_t>(static_cast<std::uint64_t>(value.integer) %
+                                          (1U << bit_width(to)))};
+}
+
+Scalar cast_from_narrow(Scalar value, DType from, DType to) {
+  const float real = decode_narrow(from, value.integer);
+  return is_narrow_float(from)
+             ? cast_scalar({.real = real}, DType::float32, to)
+             : cast_scalar({.integer = static_cast<int64_t>(real)}, DType::int64, to);
+}
+
+void convert_narrow(DType from, const void* source, DType to, void* target, int64_t count) {
+  constexpr int kCodes = 256;
+  if (!is_narrow(from) || count < kCodes) {
+    for (int64_t i = 0; i < count; ++i) {
+      write_scalar(to, target, i, cast_scalar(read_scalar(from, source, i), from, to));
+    }
+    return;
+  }
+  visit_dtype(to, [&]<class To>(To) {
+    std::array<To, kCodes> table{};
+    for (int code = 0; code < kCodes; ++code) {
+      write_scalar(to, table.data(), code, cast_scalar({.integer = code}, from, to));
+    }
+    const auto* codes = static_cast<const std::uint8_t*>(source);
+    std::transform(codes, codes + count, static_cast<To*>(target),
+                   [&](std::uint8_t code) { return table[code]; });
+  });
 }
 
 Scalar extreme_value(DType dtype, bool highest) {
@@ -92,10 +139,14 @@ void write_scalar(DType dtype, void* data, int64_t index, Scalar value) {
 }
 
 Scalar cast_scalar(Scalar value, DType from, DType to) {
+  if (is_narrow(from)) return from == to ? value : cast_from_narrow(value, from, to);
+  if (is_narrow(to)) return cast_to_narrow(value, from, to);
   return visit_dtype(to, [&]<class T>(T) {
-    if (is_float(from)) return widen(convert<T>(value.real));
-    if (from == DType::uint64) return widen(convert<T>(static_cast<std::uint64_t>(value.integer)));
-    return widen(convert<T>(value.integer));
+    if (is_float(from)) return widen(convert_once<T>(value.real));
+    if (from == DType::uint64) {
+      return widen(convert_once<T>(static_cast<std::uint64_t>(value.integer)));
+    }
+    return widen(convert_once<T>(value.integer));
   });
 }
 
@@ -103,11 +154,12 @@ Scalar lowest_value(DType dtype) { return extreme_value(dtype, false); }
 Scalar highest_value(DType dtype) { return extreme_value(dtype, true); }
 
 void convert_elements(DType from, const void* source, DType to, void* target, int64_t count) {
+  if (is_narrow(from) || is_narrow(to)) return convert_narrow(from, source, to, target, count);
   visit_dtype(from, [&]<class From>(From) {
     visit_dtype(to, [&]<class To>(To) {
       const auto* in = static_cast<const From*>(source);
       auto* out = static_cast<To*>(target);
-      for (int64_t i = 0; i < count; ++i) out[i] = convert<To>(in[i]);
+      for (int64_t i = 0; i < count; ++i) out[i] = convert_once<To>(in[i]);
     });
   });
 }

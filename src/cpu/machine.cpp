@@ -5,6 +5,8 @@
 #include <array>
 #include <utility>
 
+#include "cpu/typed_maps.h"
+
 namespace burnish::cpu {
 namespace {
 
@@ -26,8 +28,9 @@ void write(DType dtype, void* data, int64_t at, Scalar value) {
   } else if (is_float(dtype)) {
     static_cast<float*>(data)[at] = static_cast<float>(value.real);
   } else {
-    static_cast<int64_t*>(data)[at] =
-        dtype == DType::int64 ? value.integer : cast_scalar(value, DType::int64, dtype).integer;
+    static_cast<int64_t*>(data)[at] = dtype == DType::int64 || is_narrow(dtype)
+                                          ? value.integer
+                                          : cast_scalar(value, DType::int64, dtype).integer;
   }
 }
 
@@ -189,6 +192,11 @@ void Machine::map_scalars(int id, void* target) {
   const kernel::Instr& instr = operation.instr;
   const DType from = code_.operations[instr.operands.back()].instr.dtype;
   const auto [rows, columns] = shape_of(operation);
+  std::array<Plane, 3> planes;
+  for (size_t i = 0; i < instr.operands.size(); ++i) planes[i] = values_[instr.operands[i]];
+  if (run_typed({instr.fn, from, instr.dtype, planes, rows, columns, target})) {
+    return publish(id, target);
+  }
   for (int64_t r = 0; r < rows; ++r) {
     for (int64_t c = 0; c < columns; ++c) {
       std::array<Scalar, 3> operands;

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/fail.h"
+#include "core/narrow.h"
 
 namespace burnish::cuda {
 namespace {
@@ -26,6 +27,27 @@ bool fits_32_bits(const kernel::Problem& problem) {
     all.insert(all.end(), instr.guards.begin(), instr.guards.end());
   }
   return std::ranges::all_of(all, fits);
+}
+
+std::string codec(DType narrow) {
+  if (narrow == DType::float8_e8m0fnu) return "NarrowPower";
+  if (is_narrow_float(narrow)) {
+    const auto& [bits, mantissa, bias, largest, overflow, nan] = narrow_float(narrow);
+    return fmt::format("NarrowFloat<{}, {}, {}, {}, {}, {}>", bits, mantissa, bias, largest,
+                       overflow, nan);
+  }
+  const auto [low, high] = finite_range(narrow);
+  return fmt::format("NarrowInteger<{}, {}>", static_cast<int>(low), static_cast<int>(high));
+}
+
+std::string cast_text(ir::Fn fn, DType from, DType to, std::string operand) {
+  if (fn == ir::Fn::bit_cast) {
+    return fmt::format("convert<{}>(reinterpret<{}>(convert<{}>({})))", value_type(to),
+                       short_name(to), short_name(from), operand);
+  }
+  if (is_narrow(from)) operand = fmt::format("{}::decode({})", codec(from), operand);
+  if (is_narrow(to)) return fmt::format("{}::encode({})", codec(to), operand);
+  return fmt::format("convert<{}>(convert<{}>({}))", value_type(to), short_name(to), operand);
 }
 
 }  // namespace
@@ -185,8 +207,8 @@ std::string BodyPrinter::expression(const Instr& instr) const {
     default:
       break;
   }
-  if (instr.fn == ir::Fn::cast)
-    return fmt::format("convert<{}>(convert<{}>({}))", type, short_name(instr.dtype), operands[0]);
+  if (instr.fn == ir::Fn::cast || instr.fn == ir::Fn::bit_cast)
+    return cast_text(instr.fn, kernel_.body[instr.operands[0]].dtype, instr.dtype, operands[0]);
   return fmt::format("fn_{}({})", info(instr.fn).name, fmt::join(operands, ", "));
 }
 

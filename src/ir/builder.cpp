@@ -160,7 +160,7 @@ std::optional<Dims> dims_of(Value value) {
   constexpr int64_t kMostElements = 1024;
   if (const auto* symbolic = value.node().as<DimValue>()) return symbolic->values;
   const auto* constant = value.node().as<Constant>();
-  if (constant == nullptr || is_float(value.dtype()) ||
+  if (constant == nullptr || is_float(value.dtype()) || is_narrow(value.dtype()) ||
       element_count(constant->weight->shape) > kMostElements) {
     return std::nullopt;
   }

@@ -52,6 +52,9 @@ Tensor float_arithmetic(const Shape& shape, const std::vector<Tensor>& x, Operat
 
 Tensor map(Fn fn, DType dtype, const Shape& shape, const std::vector<Tensor>& operands) {
   if (fn == Fn::cast) return operands[0].converted(dtype);
+  if (fn == Fn::bit_cast && dtype != DType::boolean) {
+    return {dtype, shape, operands[0].data(), std::make_shared<Tensor>(operands[0])};
+  }
   if (compute_type(dtype) == DType::float32) {
     if (fn == Fn::add) return float_arithmetic(shape, operands, std::plus{}).converted(dtype);
     if (fn == Fn::mul) return float_arithmetic(shape, operands, std::multiplies{}).converted(dtype);

@@ -10,6 +10,21 @@
 namespace burnish::ir {
 namespace {
 
+/// Whether it does more with its operands than to move or convert them.
+bool computes(const Op& op) {
+  return std::visit(Overloaded{[](const Map& map) {
+                                 return map.fn != Fn::cast && map.fn != Fn::bit_cast &&
+                                        map.fn != Fn::select;
+                               },
+                               [](const Scatter& scatter) { return scatter.combine; },
+                               []<class T>(const T&) {
+                                 return std::is_same_v<T, Reduce> || std::is_same_v<T, Cumulate> ||
+                                        std::is_same_v<T, TopK> || std::is_same_v<T, MatMul> ||
+                                        std::is_same_v<T, Pool>;
+                               }},
+                    op);
+}
+
 class TypeRules {
  public:
   TypeRules(std::string_view name, const std::vector<Type>& operands)
@@ -342,8 +357,14 @@ std::span<const Body> bodies_of(const Op& op) { return bodies_of(const_cast<Op&>
 
 Type infer_type(const Op& op, const std::vector<Type>& operands) {
   const auto* map = std::get_if<Map>(&op);
-  Type type =
-      std::visit(TypeRules(map != nullptr ? info(map->fn).name : name_of(op), operands), op);
+  const std::string_view name = map != nullptr ? info(map->fn).name : name_of(op);
+  Type type = std::visit(TypeRules(name, operands), op);
+  for (const Type& operand : operands) {
+    if (is_narrow(operand.dtype) && computes(op)) {
+      fail("{} cannot compute in {}, which only stores values; cast to a wider type first", name,
+           to_string(operand.dtype));
+    }
+  }
   for (const Dim size : type.shape) {
     if (size.range().high < 0)
       fail("{} would have the shape {}", name_of(op), to_string(type.shape));

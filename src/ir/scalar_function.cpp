@@ -110,9 +110,22 @@ std::optional<Bits> apply_unsigned(Fn fn, Bits a, Bits b) {
       return a < b;
     case Fn::less_equal:
       return a <= b;
+    case Fn::shift_right:
+      return b < 64 ? a >> b : 0;
     default:
       return std::nullopt;
   }
+}
+
+Scalar reinterpret(Scalar value, DType from, DType to) {
+  if (to == DType::boolean) return {.integer = value.integer != 0};
+  return visit_dtype(from, [&]<class From>(From stored) {
+    write_scalar(from, &stored, 0, value);
+    return visit_dtype(to, [&]<class To>(To result) {
+      if constexpr (sizeof(To) == sizeof(From)) result = std::bit_cast<To>(stored);
+      return read_scalar(to, &result, 0);
+    });
+  });
 }
 
 }  // namespace
@@ -128,6 +141,7 @@ std::optional<Fn> find_fn(std::string_view name) {
 Scalar apply(Fn fn, DType operand_type, DType result_type, const std::array<Scalar, 3>& operands) {
   const auto& [a, b, c] = operands;
   if (fn == Fn::cast) return cast_scalar(a, operand_type, result_type);
+  if (fn == Fn::bit_cast) return reinterpret(a, operand_type, result_type);
   if (fn == Fn::select) return a.integer != 0 ? b : c;
   const FnInfo& function = info(fn);
   if (is_float(operand_type)) {

@@ -117,6 +117,11 @@ int StepBuilder::compute(NodeId id, const Dims& index, const Dims& guards) {
     instr.operands.push_back(
         read(operand, broadcast_index(index, node.type.shape, graph_[operand].type.shape), guards));
   }
+  if (const DType given = graph_.operand(node, 0).type.dtype;
+      instr.fn == Fn::bit_cast && step_.problem.kernel.body[instr.operands[0]].dtype != given) {
+    // A sum or a widened value is held in another type than its node has, with other bits.
+    instr.operands = {emit({.kind = Kind::map, .dtype = given, .operands = instr.operands})};
+  }
   // Widening a 16-bit float is no work, as it is held in a float32 already.
   const bool widens = instr.fn == Fn::cast && instr.dtype == DType::float32 &&
                       is_half(graph_.operand(node, 0).type.dtype);

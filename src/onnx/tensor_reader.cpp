@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/fail.h"
+#include "core/narrow.h"
 #include "core/tensor.h"
 #include "core/text.h"
 
@@ -19,7 +20,7 @@ struct OnnxType {
 };
 
 // TensorProto.DataType, by number.
-constexpr std::array<OnnxType, 27> kTypes{{
+constexpr std::array<OnnxType, 29> kTypes{{
     {"not a tensor", {}},
     {"float", DType::float32},
     {"uint8", DType::uint8},
@@ -37,31 +38,54 @@ constexpr std::array<OnnxType, 27> kTypes{{
     {"complex64", {}},
     {"complex128", {}},
     {"bfloat16", DType::bfloat16},
-    {"float8e4m3fn", {}},
-    {"float8e4m3fnuz", {}},
-    {"float8e5m2", {}},
-    {"float8e5m2fnuz", {}},
-    {"uint4", {}},
-    {"int4", {}},
-    {"float4e2m1", {}},
-    {"float8e8m0", {}},
-    {"uint2", {}},
-    {"int2", {}},
+    {"float8e4m3fn", DType::float8_e4m3fn},
+    {"float8e4m3fnuz", DType::float8_e4m3fnuz},
+    {"float8e5m2", DType::float8_e5m2},
+    {"float8e5m2fnuz", DType::float8_e5m2fnuz},
+    {"uint4", DType::uint4},
+    {"int4", DType::int4},
+    {"float4e2m1", DType::float4_e2m1fn},
+    {"float8e8m0", DType::float8_e8m0fnu},
+    {"uint2", DType::uint2},
+    {"int2", DType::int2},
+    {"float6e2m3", DType::float6_e2m3fn},
+    {"float6e3m2", DType::float6_e3m2fn},
 }};
 
 bool is_listed(int64_t code) { return code >= 0 && code < std::ssize(kTypes); }
+
+/// In a file, elements of less than a byte follow one another without gaps, lowest bit first.
+size_t packed_bytes(DType dtype, int64_t count) { return ceil_div(count * bit_width(dtype), 8); }
+
+Tensor unpack(const Tensor& packed, DType dtype, const Shape& shape) {
+  Tensor tensor(dtype, shape);
+  const auto* bytes = packed.data<std::uint8_t>();
+  const int64_t width = bit_width(dtype);
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    const int64_t first = i * width;
+    const unsigned pair = bytes[first / 8] | bytes[(first + width - 1) / 8] << 8U;
+    tensor.data<std::uint8_t>()[i] = (pair >> (first % 8)) & ((1U << width) - 1);
+  }
+  return tensor;
+}
 
 /// A view of the bytes where they are aligned for their type, and else a copy made on demand.
 ir::WeightRef view_bytes(DType dtype, const Shape& shape, std::string_view bytes,
                          std::shared_ptr<const void> owner) {
   constexpr size_t kCopyNowBytes = size_t{1} << 18U;
-  const size_t needed = element_count(shape) * size_of(dtype);
+  const size_t needed = packed_bytes(dtype, element_count(shape));
   if (bytes.size() != needed) {
     fail("it holds {} bytes, but {} {} needs {}; the file is damaged, so export it again",
          bytes.size(), to_string(dtype), to_string(shape), needed);
   }
   if (dtype == DType::boolean) {
     return ir::resident_weight(Tensor(DType::uint8, shape, bytes.data(), owner).converted(dtype));
+  }
+  if (bit_width(dtype) < 8) {
+    const Tensor packed(DType::uint8, {std::ssize(bytes)}, bytes.data(), std::move(owner));
+    const auto unpacked = [=] { return unpack(packed, dtype, shape); };
+    return needed <= kCopyNowBytes ? ir::resident_weight(unpacked())
+                                   : ir::lazy_weight(dtype, shape, unpacked);
   }
   const Tensor stored(dtype, shape, bytes.data(), std::move(owner));
   if (reinterpret_cast<std::uintptr_t>(bytes.data()) % size_of(dtype) == 0) {
@@ -194,7 +218,7 @@ ir::WeightRef TensorReader::decode(const Fields& fields, DType dtype) {
     const std::shared_ptr<const MappedFile> file = open_external(keys["location"]);
     const size_t offset = keys.contains("offset") ? parse_integer(keys["offset"]) : 0;
     const size_t length =
-        keys.contains("length") ? parse_integer(keys["length"]) : count * size_of(dtype);
+        keys.contains("length") ? parse_integer(keys["length"]) : packed_bytes(dtype, count);
     if (offset > file->bytes().size() || length > file->bytes().size() - offset) {
       fail(
           "its data lies past the end of \"{}\", which is truncated or a Git LFS pointer; fetch "
@@ -205,18 +229,22 @@ ir::WeightRef TensorReader::decode(const Fields& fields, DType dtype) {
   }
   if (fields.raw) return view_bytes(dtype, fields.shape, *fields.raw, owner_);
 
-  // 16-bit floats are listed as the integers that have their bits.
+  // 16-bit floats and narrow types are listed as the integers that have their bits. Elements of 2
+  // and 4 bits share bytes there too, and those of 6 bits do not.
+  const bool packed = bit_width(dtype) <= 4;
   const bool real = is_float(dtype) && !is_half(dtype);
   const size_t listed = real ? fields.reals.size() : fields.integers.size();
-  if (std::cmp_not_equal(listed, count)) {
+  if (std::cmp_not_equal(listed, packed ? packed_bytes(dtype, count) : count)) {
     fail("it lists {} values, but its shape is {}; the file is damaged, so export it again", listed,
          to_string(fields.shape));
   }
-  const Tensor tensor(dtype, fields.shape);
+  const Tensor tensor =
+      packed ? Tensor(DType::uint8, {static_cast<int64_t>(listed)}) : Tensor(dtype, fields.shape);
+  const DType bits = is_narrow(dtype) ? DType::uint8 : is_half(dtype) ? DType::uint16 : dtype;
   convert_elements(real ? DType::float64 : DType::int64,
                    real ? static_cast<const void*>(fields.reals.data()) : fields.integers.data(),
-                   is_half(dtype) ? DType::uint16 : dtype, tensor.data(), count);
-  return ir::resident_weight(tensor);
+                   bits, tensor.data(), tensor.size());
+  return ir::resident_weight(packed ? unpack(tensor, dtype, fields.shape) : tensor);
 }
 
 std::shared_ptr<const MappedFile> TensorReader::open_external(const std::string& location) {

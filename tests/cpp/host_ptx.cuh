@@ -21,7 +21,7 @@ HOST_FUNCTION(floor) HOST_FUNCTION(ceil) HOST_FUNCTION(rint) HOST_FUNCTION(sqrt)
 HOST_FUNCTION(log) HOST_FUNCTION(log1p) HOST_FUNCTION(fabs) HOST_FUNCTION(erf) HOST_FUNCTION(tanh)
 HOST_FUNCTION(sin) HOST_FUNCTION(cos) HOST_FUNCTION(tan) HOST_FUNCTION(asin) HOST_FUNCTION(acos)
 HOST_FUNCTION(atan) HOST_FUNCTION(sinh) HOST_FUNCTION(cosh) HOST_FUNCTION(asinh) HOST_FUNCTION(acosh)
-HOST_FUNCTION(atanh)
+HOST_FUNCTION(atanh) HOST_FUNCTION(expm1)
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 template <class T> T pow(T a, T b) { return __builtin_pow(a, b); }
 template <class T> T fmod(T a, T b) { return __builtin_fmod(a, b); }

@@ -4,6 +4,33 @@
 #include "ptx.cuh"
 
 template <class To, class From>
+INLINE To reinterpret(From x) {
+  static_assert(sizeof(To) == sizeof(From));
+  if constexpr (is_same<To, bool>) {
+    return x != 0;
+  } else {
+    const union {
+      From from;
+      To to;
+    } both{x};
+    return both.to;
+  }
+}
+
+// A float32 that rounds to fewer bits as x does: see core/narrow.h.
+template <class T>
+INLINE f32 round_to_odd(T x) {
+  const f32 nearest = static_cast<f32>(x);
+  if constexpr (is_same<T, f32> || sizeof(T) < 4) {
+    return nearest;
+  } else {
+    const f64 exact = static_cast<f64>(x);
+    if (nearest == exact || exact != exact) return nearest;
+    return __uint_as_float((reinterpret<u32>(nearest) - (fabs(nearest) > fabs(exact))) | 1);
+  }
+}
+
+template <class To, class From>
 INLINE To convert(From x) {
   if constexpr (is_same<To, From>) {
     return x;
@@ -12,7 +39,7 @@ INLINE To convert(From x) {
   } else if constexpr (is_same<From, bf16>) {
     return convert<To>(__uint_as_float(static_cast<u32>(x.bits) << 16));
   } else if constexpr (is_half<To>) {
-    return To{static_cast<u16>(round_pair<To>(static_cast<float>(x), 0.0F))};
+    return To{static_cast<u16>(round_pair<To>(round_to_odd(x), 0.0F))};
   } else if constexpr (is_real<From> && !is_real<To> && !is_same<To, bool>) {
     constexpr From kLimit = 9223372036854775808.0;
     constexpr i64 kMost = 9223372036854775807LL;
@@ -25,6 +52,65 @@ INLINE To convert(From x) {
     return static_cast<To>(x);
   }
 }
+
+// The codecs of the narrow types, which mirror core/narrow.cpp. The parameters are a NarrowFloat's.
+template <int kBits, int kMantissa, int kBias, u32 kLargest, u32 kOverflow, u32 kNan>
+struct NarrowFloat {
+  static constexpr u32 kSign = 1U << (kBits - 1);
+  static constexpr int kDropped = 23 - kMantissa;
+  static constexpr u32 kRebase = (127U - kBias) << 23;
+  static constexpr f32 kSubnormalSteps = 1 << (kBias - 1 + kMantissa);
+
+  static INLINE f32 decode(u32 code) {
+    const u32 magnitude = code & (kSign - 1);
+    u32 bits = (magnitude << kDropped) + kRebase;
+    if (magnitude >> kMantissa == 0) bits = reinterpret<u32>(magnitude * (1 / kSubnormalSteps));
+    if (magnitude > kLargest)
+      bits = magnitude == kOverflow && magnitude != kNan ? 0x7F800000 : 0x7FC00000;
+    if (kNan == kSign && code == kSign) bits = 0x7FC00000;
+    return __uint_as_float(code & kSign ? bits | 0x80000000 : bits);
+  }
+
+  template <class T>
+  static INLINE u8 encode(T given) {
+    const f32 x = round_to_odd(given);
+    const u32 magnitude = reinterpret<u32>(x) & 0x7FFFFFFF;
+    const u32 rebased = magnitude - kRebase;
+    u32 code = (rebased + (1U << (kDropped - 1)) - 1 + (rebased >> kDropped & 1)) >> kDropped;
+    if (magnitude < kRebase + (1U << 23)) code = rint(fabs(x) * kSubnormalSteps);
+    if (code > kLargest) code = kOverflow;
+    if (x != x) code = kNan;
+    return reinterpret<i32>(x) < 0 && (code != 0 || kNan != kSign) ? code | kSign : code;
+  }
+};
+
+struct NarrowPower {
+  static INLINE f32 decode(u32 code) {
+    return __uint_as_float(code == 0xFF ? 0x7FC00000 : code == 0 ? 0x400000 : code << 23);
+  }
+
+  template <class T>
+  static INLINE u8 encode(T x) {
+    const u32 magnitude = reinterpret<u32>(round_to_odd(x)) & 0x7FFFFFFF;
+    const u32 code = (magnitude + 0x7FFFFF) >> 23;
+    return x != x ? 0xFF : magnitude <= 0x400000 ? 0 : code > 0xFE ? 0xFE : code;
+  }
+};
+
+template <int kLow, int kHigh>
+struct NarrowInteger {
+  static constexpr int kMask = kHigh - kLow;
+
+  static INLINE i32 decode(i32 code) { return ((code - kLow) & kMask) + kLow; }
+
+  template <class T>
+  static INLINE u8 encode(T x) {
+    if constexpr (is_real<T>) {
+      if (!(x > kLow - 1 && x < kHigh + 1)) return 0;
+    }
+    return static_cast<i32>(x) & kMask;
+  }
+};
 
 template <class T, int N, class Value>
 INLINE void load_packet(Value (&values)[N], const T* source) {
@@ -86,6 +172,8 @@ UNARY(sqrt, sqrt(a))
 UNARY(rsqrt, rsqrt(a))
 UNARY(exp, exp(a))
 UNARY(log, log(a))
+UNARY(expm1, expm1(a))
+UNARY(log1p, log1p(a))
 UNARY(erf, erf(a))
 UNARY(tanh, tanh(a))
 UNARY(sigmoid, T(1) / (T(1) + exp(-a)))
@@ -110,6 +198,12 @@ BINARY(less, a < b)
 BINARY(less_equal, a <= b)
 BINARY(and, a != T(0) && b != T(0))
 BINARY(or, a != T(0) || b != T(0))
+BINARY(bit_and, T(a& b))
+BINARY(bit_or, T(a | b))
+BINARY(bit_xor, T(a ^ b))
+// A negative count shifts everything out, as a count of the type's width does.
+BINARY(shift_left, static_cast<u64>(b) < 8 * sizeof(T) ? T(static_cast<u64>(a) << b) : T(0))
+BINARY(shift_right, static_cast<u64>(b) < 8 * sizeof(T) ? T(a >> b) : a < T(0) ? T(-1) : T(0))
 
 template <class T>
 INLINE bool is_minus_one(T a) {

@@ -19,6 +19,20 @@ struct bf16 {
   u16 bits;
 };
 
+// The narrow types are held as their codes. Only the casts in scalar.cuh give those a meaning.
+using f8e4m3 = u8;
+using f8e4m3uz = u8;
+using f8e5m2 = u8;
+using f8e5m2uz = u8;
+using f8e8m0 = u8;
+using f6e2m3 = u8;
+using f6e3m2 = u8;
+using f4e2m1 = u8;
+using i4b = u8;
+using u4b = u8;
+using i2b = u8;
+using u2b = u8;
+
 template <class A, class B>
 constexpr bool is_same = false;
 template <class A>
