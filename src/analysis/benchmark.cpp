@@ -89,7 +89,12 @@ class Rig {
                         : TensorView{&placeholder, port.type.dtype, shapes.at(port.name)});
     }
     for (const runtime::Port& port : module->outputs) {
-      outputs_.push_back(mirror(port.type.dtype, session_.output_shape(port.name)));
+      const Shape& shape = session_.output_shape(port.name);
+      if (runtime::depends_on_data(shape)) {
+        unsized_outputs_.push_back({port.name});
+        continue;
+      }
+      outputs_.push_back(mirror(port.type.dtype, shape));
       session_.bind_output(port.name, outputs_.back().device);
     }
     for (const runtime::Port& port : module->inputs) add_input(port, shapes.at(port.name), options);
@@ -131,6 +136,12 @@ class Rig {
     TensorView device;
   };
 
+  /// An output whose size depends on data, and the pinned memory that it is copied to.
+  struct Unsized {
+    std::string name;
+    runtime::Memory host;
+  };
+
   Mirror mirror(DType dtype, const Shape& shape) {
     const size_t bytes = std::max<size_t>(element_count(shape) * size_of(dtype), 1);
     Mirror made{{nullptr, dtype, shape}, {nullptr, dtype, shape, {}, backend_.device()}};
@@ -163,6 +174,12 @@ class Rig {
   void copy_outputs() {
     if (!transfers_) return;
     for (const Mirror& output : outputs_) copy(output.device, output.host);
+    for (auto& [name, host] : unsized_outputs_) {
+      const TensorView& result = session_.output(name);
+      const size_t bytes = std::max<size_t>(element_count(result.shape) * size_of(result.dtype), 1);
+      if (!host.holds(bytes)) host = {memory_.emplace_back(backend_.allocate_pinned(bytes)), bytes};
+      copy(result, {host.data.get(), result.dtype, result.shape});
+    }
   }
 
   backend::Backend& backend_;
@@ -173,6 +190,7 @@ class Rig {
   std::vector<std::shared_ptr<void>> memory_;
   std::vector<Mirror> inputs_;
   std::vector<Mirror> outputs_;
+  std::vector<Unsized> unsized_outputs_;
   runtime::Session session_;
 };
 

@@ -111,12 +111,15 @@ std::vector<LayerInfo> Engine::layers(std::size_t profile) const {
     fail("the engine has no profile {}; it has {}, numbered from 0", profile, variants.size());
   }
   std::vector<LayerInfo> layers;
-  for (const kernel::Step& step : variants[profile].program.steps) {
-    const runtime::Layer& layer = variants[profile].layers[layers.size()];
-    LayerInfo& info = layers.emplace_back(
-        LayerInfo{step.problem.kind(), layer.tactic, step.problem.dtype(), {}, layer.microseconds});
-    for (const std::uint32_t source : step.sources) {
-      info.sources.push_back(model_->portable.graph.source_names[source]);
+  for (const runtime::Segment& segment : variants[profile].segments) {
+    for (size_t i = 0; i < segment.layers.size(); ++i) {
+      const kernel::Step& step = segment.program.steps[i];
+      const runtime::Layer& layer = segment.layers[i].front();
+      LayerInfo& info = layers.emplace_back(LayerInfo{
+          step.problem.kind(), layer.tactic, step.problem.dtype(), {}, layer.microseconds});
+      for (const std::uint32_t source : step.sources) {
+        info.sources.push_back(model_->portable.graph.source_names[source]);
+      }
     }
   }
   return layers;
@@ -143,11 +146,19 @@ std::map<std::string, Tensor> Engine::run(const std::map<std::string, TensorView
   for (const auto& [name, view] : inputs) session->bind_input(name, view);
   std::map<std::string, Tensor> outputs;
   for (const runtime::Port& port : model_->module.outputs) {
-    const Tensor output(port.type.dtype, session->output_shape(port.name));
+    const Shape& shape = session->output_shape(port.name);
+    if (runtime::depends_on_data(shape)) continue;
+    const Tensor output(port.type.dtype, shape);
     session->bind_output(port.name, output.view());
     outputs.emplace(port.name, output);
   }
   session->enqueue(nullptr);
+  for (const runtime::Port& port : model_->module.outputs) {
+    if (outputs.contains(port.name)) continue;
+    const TensorView& result = session->output(port.name);
+    const Tensor& output = outputs[port.name] = Tensor(result.dtype, result.shape);
+    if (output.size() > 0) model_->module.backend->copy(result, output.view(), nullptr);
+  }
   session->synchronize();
   return outputs;
 }

@@ -1,16 +1,19 @@
 #include "builder/pipeline.h"
 
+#include <algorithm>
 #include <chrono>
 #include <system_error>
 
 #include "builder/device_choice.h"
 #include "builder/engine_file.h"
+#include "builder/planner.h"
 #include "builder/sections.h"
 #include "builder/timing_cache.h"
 #include "builder/tuner.h"
 #include "builder/tuning_sizes.h"
 #include "builder/weight_upload.h"
 #include "core/fail.h"
+#include "ir/scopes.h"
 #include "ops/import.h"
 #include "passes/passes.h"
 
@@ -52,10 +55,13 @@ PortableModel optimize(const onnx::Model& model, const BuildOptions& options,
   const ops::Signature signature =
       ops::resolve_signature(model, options.profiles, options.io_formats);
   ir::Graph graph = ops::import_model(model, signature);
-  graph = passes::recognize_norms(graph);
-  graph = passes::recognize_attention(graph);
-  graph = passes::fold_batch_norms(graph);
-  graph = passes::assign_precision(graph, {options.precision, options.layer_precisions}, reporter);
+  graph = ir::everywhere(std::move(graph), [&](const ir::Graph& part) {
+    ir::Graph better = passes::recognize_norms(part);
+    better = passes::recognize_attention(better);
+    better = passes::fold_batch_norms(better);
+    return passes::assign_precision(better, {options.precision, options.layer_precisions},
+                                    reporter);
+  });
   PortableModel portable =
       make_portable(graph, settle_profiles(graph, signature, reporter), options);
   portable.files = model.files;
@@ -63,15 +69,19 @@ PortableModel optimize(const onnx::Model& model, const BuildOptions& options,
 }
 
 /// The second half, up to the choice of tactics.
-kernel::Program lower(ir::Graph graph, const ops::SizeProfile& profile,
-                      const kernel::Target& target) {
+runtime::Variant lower(ir::Graph graph, const ops::SizeProfile& profile,
+                       const backend::Backend& backend) {
   Sizes fixed;
   for (const auto& [name, size] : profile.min) {
     if (size == profile.max.at(name)) fixed[name] = size;
   }
-  if (!fixed.empty()) graph = passes::specialize(graph, fixed);
-  graph = passes::merge_siblings(graph);
-  return kernel::lower(graph, target);
+  if (!fixed.empty()) {
+    graph = ir::everywhere(std::move(graph),
+                           [&](const ir::Graph& part) { return passes::specialize(part, fixed); });
+  }
+  runtime::Variant variant = plan_variant(graph, backend);
+  variant.sizes = profile;
+  return variant;
 }
 
 std::vector<runtime::Port> ports_of(const ir::Graph& graph, const std::vector<ir::Port>& ports) {
@@ -81,17 +91,52 @@ std::vector<runtime::Port> ports_of(const ir::Graph& graph, const std::vector<ir
   return typed;
 }
 
+/// A layer that waits for the tuner's choice.
+struct Request {
+  std::vector<runtime::Layer>* layers = nullptr;
+  size_t number = 0;
+  int64_t work = 0;
+};
+
+/// Sizes that are guessed, or spread over a range, may be ones that the model would refuse. A
+/// kernel must never run at those, so the first of `points` is then not timed and the others are
+/// left out.
+void request_layers(runtime::Segment& segment, const std::vector<Sizes>& points,
+                    const ir::SourceNames& names, Tuner& tuner, std::vector<Request>& requests) {
+  const std::vector<kernel::Step>& steps = segment.program.steps;
+  segment.layers.resize(steps.size());
+  for (const Sizes& sizes : points) {
+    const bool first = &sizes == points.data();
+    const bool valid = std::ranges::all_of(segment.assumptions,
+                                           [&](const auto& each) { return each.holds(sizes); });
+    for (size_t i = 0; i < steps.size(); ++i) {
+      const kernel::Problem& problem = steps[i].problem;
+      const bool timed = valid && std::ranges::all_of(problem.slots, [&](const kernel::Slot& slot) {
+                           return evaluate(slot.elements, sizes) > 0;
+                         });
+      if (!first && (!timed || problem.symbols().empty())) continue;
+      requests.push_back({&segment.layers[i],
+                          tuner.add(problem, sizes, names.first_of(steps[i].sources), timed),
+                          evaluate(problem.slots[problem.written_slot()].elements, sizes)});
+    }
+  }
+}
+
 void choose_tactics(CompiledModel& model, const LoadOptions& options, const Reporter& reporter) {
   const bool cached = !options.timing_cache.empty();
   Tuning known = cached ? read_timing_cache(options.timing_cache, reporter) : Tuning{};
   known.merge(model.tuning);
-  Tuner tuner(*model.module.backend, model.portable.search, options.tune, known, reporter);
-  const std::vector<std::string>& names = model.portable.graph.source_names.all();
-  std::vector<size_t> numbers;
-  for (const runtime::Variant& variant : model.module.variants) {
-    for (const kernel::Step& step : variant.program.steps) {
-      numbers.push_back(tuner.add(step.problem, variant.sizes.opt,
-                                  step.sources.empty() ? "" : names[step.sources.front()]));
+  backend::Backend& backend = *model.module.backend;
+  Tuner tuner(backend, model.portable.search, options.tune, known, reporter);
+  const ir::Graph& graph = model.portable.graph;
+  std::vector<Request> requests;
+  for (runtime::Variant& variant : model.module.variants) {
+    std::vector<Sizes> points = backend.target().tunes_across_ranges
+                                    ? spread_over(variant.sizes)
+                                    : std::vector{variant.sizes.opt};
+    for (Sizes& sizes : points) sizes = with_typical_sizes(graph, std::move(sizes));
+    for (runtime::Segment& segment : variant.segments) {
+      request_layers(segment, points, graph.source_names, tuner, requests);
     }
   }
   try {
@@ -102,12 +147,9 @@ void choose_tactics(CompiledModel& model, const LoadOptions& options, const Repo
   }
   if (cached) update_timing_cache(options.timing_cache, tuner.chosen(), reporter);
 
-  auto number = numbers.begin();
-  for (runtime::Variant& variant : model.module.variants) {
-    while (variant.layers.size() < variant.program.steps.size()) {
-      const Choice& choice = tuner.choice(*number++);
-      variant.layers.push_back({choice.routine, choice.tactic, choice.microseconds});
-    }
+  for (const Request& request : requests) {
+    const Choice& choice = tuner.choice(request.number);
+    request.layers->push_back({choice.routine, choice.tactic, choice.microseconds, request.work});
   }
   model.tuning.merge(tuner.chosen());
   model.stats.tactics_timed = tuner.tactics_timed();
@@ -126,10 +168,10 @@ std::shared_ptr<CompiledModel> compile(PortableModel portable, Tuning tuning,
   const ir::Graph& graph = model->portable.graph;
   runtime::Module& module = model->module;
   module = {std::move(backend), ports_of(graph, graph.inputs), ports_of(graph, graph.outputs),
-            size_requirements(graph)};
+            input_requirements(graph)};
 
   for (const ops::SizeProfile& profile : model->portable.profiles) {
-    module.variants.push_back({profile, lower(graph, profile, module.backend->target())});
+    module.variants.push_back(lower(graph, profile, *module.backend));
   }
   choose_tactics(*model, options, reporter);
   model->portable.require_unchanged_files();

@@ -8,6 +8,7 @@
 #include "core/fail.h"
 #include "core/tensor.h"
 #include "engine_generated.h"
+#include "ir/scopes.h"
 #include "ir/text.h"
 
 namespace burnish::builder {
@@ -46,7 +47,8 @@ std::string finish(FlatBufferBuilder& out, Offset<Root> root) {
 
 template <class Root>
 const Root& verified(std::string_view bytes) {
-  constexpr flatbuffers::uoffset_t kDeepest = 16;
+  // Each level of bodies takes two.
+  constexpr flatbuffers::uoffset_t kDeepest = 256;
   if (bytes.size() >= FLATBUFFERS_MAX_BUFFER_SIZE) fail_damaged("its metadata is too large");
   // A table takes at least four bytes, so this limit never refuses a true file.
   const auto most_tables = static_cast<flatbuffers::uoffset_t>(bytes.size());
@@ -73,13 +75,15 @@ backend::SearchOptions decode_search(const schema::Search& stored) {
 }
 
 class ModelEncoder {
+  template <class Items>
+  auto all(const Items& items) {
+    return encode_each(out_, items, [&](const auto& item) { return this->table(item); });
+  }
+
  public:
   explicit ModelEncoder(const ir::Graph& graph) : graph_(graph), symbols_(input_symbols(graph)) {}
 
   std::string encode(const std::vector<ops::SizeProfile>& profiles, const BuildOptions& options) {
-    const auto all = [&](const auto& items) {
-      return encode_each(out_, items, [&](const auto& item) { return this->table(item); });
-    };
     const auto symbols = all(symbols_);
     const auto nodes = all(graph_.nodes);
     const auto weights = all(weights_);
@@ -88,8 +92,10 @@ class ModelEncoder {
     const auto constraints = all(graph_.constraints);
     const auto names = out_.CreateVectorOfStrings(graph_.source_names.all());
     const auto ranges = all(profiles);
-    return finish(out_, schema::CreateModel(out_, symbols, weights, nodes, inputs, outputs,
-                                            constraints, names, ranges, table(options)));
+    const auto data_symbols = all(ir::data_symbols(graph_));
+    return finish(out_,
+                  schema::CreateModel(out_, symbols, weights, nodes, inputs, outputs, constraints,
+                                      names, ranges, table(options), data_symbols));
   }
 
   const std::vector<ir::WeightRef>& weights() const { return weights_; }
@@ -119,7 +125,15 @@ class ModelEncoder {
     });
     const auto operands = out_.CreateVector(node.inputs);
     const auto sources = out_.CreateVector(node.sources);
-    return schema::CreateNode(out_, primitive, attributes, operands, sources, weight);
+    const auto bodies = ir::bodies_of(node.op).empty() ? 0 : all(ir::bodies_of(node.op));
+    return schema::CreateNode(out_, primitive, attributes, operands, sources, weight, bodies);
+  }
+
+  Offset<schema::Body> table(const ir::Body& body) {
+    const auto nodes = all(body->nodes);
+    const auto inputs = all(body->inputs);
+    const auto outputs = all(body->outputs);
+    return schema::CreateBody(out_, nodes, inputs, outputs, all(body->constraints));
   }
 
   Offset<schema::Port> table(const ir::Port& port) {
@@ -176,21 +190,17 @@ class ModelDecoder {
   explicit ModelDecoder(const schema::Model& stored) : stored_(stored) {}
 
   PortableModel decode(const WeightSource& source) {
-    for (const schema::Symbol* symbol : *stored_.symbols()) {
-      require(0 <= symbol->low() && symbol->low() < symbol->high(), "a symbol has no range");
-      symbols_.push_back(Dim::symbol(symbol->name()->str(), symbol->low(), symbol->high()));
+    for (const schema::Symbol* symbol : *stored_.symbols()) symbols_.push_back(declare(*symbol));
+    if (stored_.data_symbols() != nullptr) {
+      for (const schema::Symbol* symbol : *stored_.data_symbols()) declare(*symbol);
     }
     for (const schema::Weight* weight : *stored_.weights()) {
       model_.weights.push_back(settled(source(
           model_.weights.size(), parse_dtype(weight->dtype()->str()), numbers(weight->shape()))));
     }
-    for (const std::string& name : strings(stored_.source_names()))
-      model_.graph.source_names.add(name);
-    for (const schema::Node* node : *stored_.nodes()) add(*node);
-    for (const schema::Port* port : *stored_.inputs()) model_.graph.inputs.push_back(read(*port));
-    for (const schema::Port* port : *stored_.outputs()) model_.graph.outputs.push_back(read(*port));
-    check_inputs();
-    for (const schema::Constraint* constraint : *stored_.constraints()) add(*constraint);
+    for (const std::string& name : strings(stored_.source_names())) names_.add(name);
+    model_.graph = read_graph(stored_);
+    check_input_sizes();
     for (const schema::Profile* profile : *stored_.profiles()) add(*profile);
     require(!model_.profiles.empty(), "it has no profile");
     model_.search = decode_search(*stored_.options()->search());
@@ -202,7 +212,35 @@ class ModelDecoder {
     if (!condition) fail_damaged(detail);
   }
 
-  void add(const schema::Node& node) {
+  Dim declare(const schema::Symbol& stored) {
+    require(0 <= stored.low() && stored.low() < stored.high(), "a symbol has no range");
+    const Dim symbol = Dim::symbol(stored.name()->str(), stored.low(), stored.high());
+    require(declared_.emplace(symbol.name(), symbol).second, "two symbols have one name");
+    return symbol;
+  }
+
+  /// Takes a Model or a Body.
+  template <class Stored>
+  ir::Graph read_graph(const Stored& stored) {
+    ir::Graph graph{.source_names = names_};
+    for (const schema::Node* node : *stored.nodes()) add(*node, graph);
+    for (const schema::Port* port : *stored.inputs()) graph.inputs.push_back(read(*port, graph));
+    for (const schema::Port* port : *stored.outputs()) graph.outputs.push_back(read(*port, graph));
+    for (const schema::Constraint* each : *stored.constraints()) {
+      graph.constraints.push_back(read(*each));
+    }
+    std::vector<bool> is_port(graph.nodes.size());
+    for (const ir::Port& input : graph.inputs) {
+      require(!is_port[input.node], "two inputs share a node");
+      is_port[input.node] = true;
+    }
+    for (ir::NodeId id = 0; id < graph.nodes.size(); ++id) {
+      require(graph[id].is<ir::Input>() == is_port[id], "its inputs do not match its graph");
+    }
+    return graph;
+  }
+
+  void add(const schema::Node& node, ir::Graph& graph) {
     ir::Attributes attributes;
     for (const schema::Pair* pair : *node.attributes()) {
       attributes.emplace_back(pair->name()->str(), pair->value()->str());
@@ -214,44 +252,43 @@ class ModelDecoder {
               "a constant has no weight");
       constant->weight = model_.weights[node.weight()];
     }
-    for (const std::uint32_t source : *node.sources()) {
-      require(source < model_.graph.source_names.all().size(), "a node has an unknown source");
+    const std::span<ir::Body> bodies = ir::bodies_of(op);
+    require(bodies.size() == (node.bodies() == nullptr ? 0 : node.bodies()->size()),
+            "a node has the wrong number of bodies");
+    for (flatbuffers::uoffset_t i = 0; i < bodies.size(); ++i) {
+      bodies[i] = std::make_shared<ir::Graph>(read_graph(*node.bodies()->Get(i)));
     }
-    model_.graph.add(std::move(op), numbers(node.operands()), numbers(node.sources()));
+    for (const std::uint32_t source : *node.sources()) {
+      require(source < names_.all().size(), "a node has an unknown source");
+    }
+    graph.add(std::move(op), numbers(node.operands()), numbers(node.sources()));
   }
 
-  ir::Port read(const schema::Port& port) const {
-    require(port.node() < model_.graph.nodes.size(), "a port has no node");
+  static ir::Port read(const schema::Port& port, const ir::Graph& graph) {
+    require(port.node() < graph.nodes.size(), "a port has no node");
     return {port.name()->str(), port.node()};
   }
 
-  void check_inputs() const {
+  void check_input_sizes() const {
     const ir::Graph& graph = model_.graph;
-    std::vector<bool> is_port(graph.nodes.size());
     for (const ir::Port& input : graph.inputs) {
-      require(!is_port[input.node], "two inputs share a node");
-      is_port[input.node] = true;
       for (const Dim size : graph[input.node].type.shape) {
         require(size.is_constant() || std::ranges::count(symbols_, size) == 1,
                 "an input's size is a formula");
       }
     }
-    for (ir::NodeId id = 0; id < graph.nodes.size(); ++id) {
-      require(graph[id].is<ir::Input>() == is_port[id], "its inputs do not match its graph");
-    }
     require(input_symbols(graph).size() == symbols_.size(), "no input sets one of its symbols");
   }
 
-  void add(const schema::Constraint& constraint) {
+  ir::Constraint read(const schema::Constraint& constraint) const {
     const std::string name = constraint.kind()->str();
     const auto* kind = std::ranges::find(kConstraintKinds, name);
     if (kind == kConstraintKinds.end()) {
       fail<UnsupportedError>("the constraint \"{}\" is unknown; upgrade Burnish", name);
     }
-    model_.graph.constraints.push_back(
-        {static_cast<ir::Constraint::Kind>(kind - kConstraintKinds.begin()),
-         parse_dim(constraint.left()->str(), lookup_),
-         parse_dim(constraint.right()->str(), lookup_), constraint.origin()->str()});
+    return {static_cast<ir::Constraint::Kind>(kind - kConstraintKinds.begin()),
+            parse_dim(constraint.left()->str(), lookup_),
+            parse_dim(constraint.right()->str(), lookup_), constraint.origin()->str()};
   }
 
   void add(const schema::Profile& stored) {
@@ -273,11 +310,12 @@ class ModelDecoder {
 
   const schema::Model& stored_;
   PortableModel model_;
-  Dims symbols_;
+  ir::SourceNames names_;
+  Dims symbols_;  // Those of the inputs.
+  std::map<std::string, Dim> declared_;
   ir::SymbolLookup lookup_ = [this](const std::string& name) {
-    const auto found = std::ranges::find(symbols_, name, &Dim::name);
-    require(found != symbols_.end(), "a size names an unknown symbol");
-    return *found;
+    require(declared_.contains(name), "a size names an unknown symbol");
+    return declared_.at(name);
   };
 };
 

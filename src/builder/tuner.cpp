@@ -57,15 +57,17 @@ Tuner::Tuner(backend::Backend& backend, backend::SearchOptions search, TunePolic
   for (const auto& [key, bytes] : known.code) code_.insert(key, *bytes);
 }
 
-size_t Tuner::add(const kernel::Problem& problem, const Sizes& opt, const std::string& source) {
+size_t Tuner::add(const kernel::Problem& problem, const Sizes& opt, const std::string& source,
+                  bool timed) {
   Sizes sizes;
   std::string text = device_ + "\n" + problem.key();
   for (const Dim symbol : problem.symbols()) {
     sizes[symbol.name()] = evaluate(symbol, opt);
     text += fmt::format("\n{}={}", symbol.name(), sizes[symbol.name()]);
   }
+  if (!timed) text += "\nuntimed";
   const auto [entry, added] = numbers_.try_emplace(digest(text), tasks_.size());
-  if (added) tasks_.push_back({&problem, std::move(sizes), entry->first, source});
+  if (added) tasks_.push_back({&problem, std::move(sizes), entry->first, source, timed});
   return entry->second;
 }
 
@@ -148,17 +150,17 @@ void Tuner::restore() {
 }
 
 void Tuner::list_candidates() {
-  backend::SearchOptions search = search_;
-  if (policy_ == TunePolicy::never) search.level = 0;
   std::vector<const Task*> contested;
   for (Task& task : tasks_) {
     if (task.choice.routine) continue;
+    backend::SearchOptions search = search_;
+    if (policy_ == TunePolicy::never || !task.timed) search.level = 0;
     for (std::string& tactic : backend_.candidates(*task.problem, task.sizes, search)) {
       task.candidates.push_back({std::move(tactic)});
     }
     if (task.candidates.empty())
       fail<UnsupportedError>("{}: {} has no tactic for it", label(task), device_);
-    task.guessed = search.level != search_.level;
+    task.guessed = task.timed && search.level != search_.level;
     if (task.candidates.size() > 1 || task.guessed) contested.push_back(&task);
   }
   if (contested.empty()) return;

@@ -26,8 +26,10 @@ class Tuner {
         const Tuning& known, const Reporter& reporter);
 
   /// Returns the number by which to ask for the choice. Equal problems get the same one. The
-  /// problem must outlive the tuner, and `source` names it in messages.
-  std::size_t add(const kernel::Problem& problem, const Sizes& opt, const std::string& source);
+  /// problem must outlive the tuner, and `source` names it in messages. Unless `timed`, it takes
+  /// the cost model's guess, and nothing runs at these sizes.
+  std::size_t add(const kernel::Problem& problem, const Sizes& opt, const std::string& source,
+                  bool timed = true);
   void run();
 
   const Choice& choice(std::size_t number) const { return tasks_[number].choice; }
@@ -50,6 +52,7 @@ class Tuner {
     Sizes sizes;
     std::string key;
     std::string source;
+    bool timed = true;
     std::vector<Candidate> candidates;
     /// Whether policy ruled out rivals, in which case the choice is not recorded.
     bool guessed = false;

@@ -1,12 +1,15 @@
 #include "builder/tuning_sizes.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <numeric>
 #include <set>
 #include <string>
 
+#include "builder/planner.h"
 #include "core/fail.h"
+#include "ir/scopes.h"
 
 namespace burnish::builder {
 namespace {
@@ -102,6 +105,59 @@ void warn_about_max(const Constraints& constraints, const ops::SizeProfile& prof
   }
 }
 
+/// Adds `to`, and the sizes on a geometric path to it from `from` in steps of bounded growth.
+void add_path(const Sizes& from, const Sizes& to, std::vector<Sizes>& points) {
+  constexpr double kMostGrowth = 8;
+  constexpr double kMostSteps = 4;
+  const auto log_size = [](int64_t size) { return std::log(std::max<double>(size, 1)); };
+  double distance = 0;
+  for (const auto& [name, size] : from)
+    distance += std::abs(log_size(to.at(name)) - log_size(size));
+  // Within a factor of two, what was tuned at `from` serves.
+  if (distance <= std::log(2)) return;
+  const int steps = std::min(std::ceil(distance / std::log(kMostGrowth)), kMostSteps);
+  for (int step = 1; step <= steps; ++step) {
+    Sizes& point = points.emplace_back();
+    for (const auto& [name, size] : from) {
+      const double share = static_cast<double>(step) / steps;
+      point[name] = std::llround(std::exp(std::lerp(log_size(size), log_size(to.at(name)), share)));
+    }
+  }
+}
+
+void set_typical(Dim symbol, int64_t value, Sizes& sizes) {
+  sizes[symbol.name()] = std::clamp(value, symbol.range().low, symbol.range().high);
+}
+
+/// Gives each of the `open` symbols in `shape` the size that `like` has on that axis.
+void copy_typical(const Dims& open, const Dims& shape, const Dims& like, Sizes& sizes) {
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (std::ranges::count(open, shape[axis]) == 0) continue;
+    set_typical(shape[axis], std::max<int64_t>(evaluate(like[axis], sizes), 1), sizes);
+  }
+}
+
+Dims likely_shape(const ir::Node& control, int64_t index) {
+  constexpr int64_t kTypicalTrips = 16;
+  if (const auto* custom = control.as<ir::Custom>()) return custom->results[index].shape;
+  const ir::Graph& body = *ir::bodies_of(control.op).front();
+  const auto* loop = control.as<ir::Loop>();
+  Dims shape = body[body.outputs[loop == nullptr ? index : index + 1].node].type.shape;
+  if (loop != nullptr && index >= loop->carried) shape.insert(shape.begin(), kTypicalTrips);
+  return shape;
+}
+
+int64_t likely_value(const ir::Graph& graph, const ir::Node& read, const Sizes& sizes) {
+  const std::optional<runtime::Compute> compute = host_computation(graph, read);
+  try {
+    return compute ? runtime::compute_size(*compute, sizes)
+                   : evaluate(read.as<ir::ReadSize>()->typical, sizes);
+  } catch (const InputError&) {
+    // The guesses before it do not fit together. That only keeps their segments from being timed.
+    return 1;
+  }
+}
+
 }  // namespace
 
 Constraints size_requirements(const ir::Graph& graph) {
@@ -117,10 +173,53 @@ Constraints size_requirements(const ir::Graph& graph) {
   return constraints;
 }
 
+Constraints input_requirements(const ir::Graph& graph) {
+  const Dims later = ir::data_symbols(graph);
+  Constraints constraints = size_requirements(graph);
+  std::erase_if(constraints, [&](const ir::Constraint& constraint) {
+    return std::ranges::any_of(ir::symbols_used(constraint),
+                               [&](Dim symbol) { return std::ranges::count(later, symbol) > 0; });
+  });
+  return constraints;
+}
+
+std::vector<Sizes> spread_over(const ops::SizeProfile& profile) {
+  Sizes low = profile.min;
+  Sizes high = profile.max;
+  for (const auto& [name, size] : profile.opt) {
+    if (high[name] == kUnbounded) low[name] = high[name] = size;
+  }
+  std::vector<Sizes> points{profile.opt};
+  add_path(profile.opt, low, points);
+  add_path(profile.opt, high, points);
+  return points;
+}
+
+Sizes with_typical_sizes(const ir::Graph& graph, Sizes sizes) {
+  for (const ir::Node& node : graph.nodes) {
+    if (const auto* read = node.as<ir::ReadSize>()) {
+      set_typical(read->symbol, likely_value(graph, node, sizes), sizes);
+    } else if (const auto* result = node.as<ir::Result>()) {
+      copy_typical(result->binds, node.type.shape,
+                   likely_shape(graph.operand(node, 0), result->index), sizes);
+    } else if (const auto* loop = node.as<ir::Loop>()) {
+      const ir::Graph& body = *loop->bodies[0];
+      for (int64_t i = 0; i < loop->carried; ++i) {
+        copy_typical(loop->open, body[body.inputs[i + 1].node].type.shape,
+                     graph.operand(node, i).type.shape, sizes);
+      }
+    }
+    for (const ir::Body& body : ir::bodies_of(node.op)) {
+      sizes = with_typical_sizes(*body, std::move(sizes));
+    }
+  }
+  return sizes;
+}
+
 std::vector<ops::SizeProfile> settle_profiles(const ir::Graph& graph,
                                               const ops::Signature& signature,
                                               const Reporter& reporter) {
-  const Constraints constraints = size_requirements(graph);
+  const Constraints constraints = input_requirements(graph);
   std::vector<ops::SizeProfile> profiles = signature.profiles;
   for (ops::SizeProfile& profile : profiles) {
     Names free = signature.defaulted;

@@ -24,33 +24,43 @@ struct Upload {
 
 size_t footprint(size_t bytes) { return runtime::aligned_size(std::max<size_t>(bytes, 1)); }
 
-std::vector<Upload> list_uploads(runtime::Module& module) {
-  std::vector<Upload> uploads;
-  std::map<std::pair<const ir::Weight*, std::string>, size_t> positions;
-  for (runtime::Variant& variant : module.variants) {
-    // Later profiles mostly repeat the first one's weights, so no room is set aside for them.
-    const bool first = &variant == module.variants.data();
-    for (size_t index = 0; index < variant.layers.size(); ++index) {
-      const std::vector<int>& buffers = variant.program.steps[index].buffers;
-      runtime::Layer& layer = variant.layers[index];
-      layer.weights.resize(buffers.size());
-      for (int slot = 0; slot < std::ssize(buffers); ++slot) {
-        const kernel::Buffer& buffer = variant.program.buffers[buffers[slot]];
-        if (buffer.role != kernel::Role::weight) continue;
-        const std::string packing = layer.routine->packing(slot);
-        const auto [entry, added] =
-            positions.try_emplace({buffer.weight.get(), packing}, uploads.size());
-        if (added) {
-          const size_t bytes = element_count(buffer.weight->shape) * size_of(buffer.weight->dtype);
-          uploads.push_back({buffer.weight, packing.empty() ? nullptr : layer.routine.get(), slot,
-                             first ? footprint(bytes) : 0});
+class UploadList {
+ public:
+  explicit UploadList(runtime::Module& module) {
+    for (runtime::Variant& variant : module.variants) {
+      // Later profiles mostly repeat the first one's weights, so no room is set aside for them.
+      const bool reserve = &variant == module.variants.data();
+      for (runtime::Segment& segment : variant.segments) {
+        for (size_t i = 0; i < segment.layers.size(); ++i) {
+          for (runtime::Layer& layer : segment.layers[i]) add(segment.program, i, layer, reserve);
         }
-        uploads[entry->second].readers.push_back(&layer.weights[slot]);
       }
     }
   }
-  return uploads;
-}
+
+  std::vector<Upload> uploads;
+
+ private:
+  void add(const kernel::Program& program, size_t step, runtime::Layer& layer, bool reserve) {
+    const std::vector<int>& buffers = program.steps[step].buffers;
+    layer.weights.resize(buffers.size());
+    for (int slot = 0; slot < std::ssize(buffers); ++slot) {
+      const kernel::Buffer& buffer = program.buffers[buffers[slot]];
+      if (buffer.role != kernel::Role::weight) continue;
+      const std::string packing = layer.routine->packing(slot);
+      const auto [entry, added] =
+          positions_.try_emplace({buffer.weight.get(), packing}, uploads.size());
+      if (added) {
+        const size_t bytes = element_count(buffer.weight->shape) * size_of(buffer.weight->dtype);
+        uploads.push_back({buffer.weight, packing.empty() ? nullptr : layer.routine.get(), slot,
+                           reserve ? footprint(bytes) : 0});
+      }
+      uploads[entry->second].readers.push_back(&layer.weights[slot]);
+    }
+  }
+
+  std::map<std::pair<const ir::Weight*, std::string>, size_t> positions_;
+};
 
 /// Hands out parts of a few large allocations. Packed sizes are known only once a weight is packed.
 class Slabs {
@@ -78,7 +88,7 @@ class Slabs {
 
 size_t upload_weights(runtime::Module& module, const Reporter& reporter) {
   backend::Backend& backend = *module.backend;
-  const std::vector<Upload> uploads = list_uploads(module);
+  const std::vector<Upload> uploads = UploadList(module).uploads;
   size_t expected = 0;
   for (const Upload& upload : uploads) expected += upload.estimate;
 
@@ -108,7 +118,9 @@ size_t upload_weights(runtime::Module& module, const Reporter& reporter) {
   }
   backend.synchronize(nullptr);
   for (runtime::Variant& variant : module.variants) {
-    for (kernel::Buffer& buffer : variant.program.buffers) buffer.weight.reset();
+    for (runtime::Segment& segment : variant.segments) {
+      for (kernel::Buffer& buffer : segment.program.buffers) buffer.weight.reset();
+    }
   }
   return total;
 }

@@ -1,6 +1,7 @@
-// A model made ready on one device. It does not change, so any number of sessions share it.
+// A model made ready on one device. Any number of sessions share it.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "ir/graph.h"
 #include "kernel/program.h"
 #include "ops/signature.h"
+#include "runtime/plan.h"
 
 namespace burnish::runtime {
 
@@ -23,15 +25,29 @@ struct Layer {
   std::shared_ptr<const backend::Routine> routine;
   std::string tactic;
   double microseconds = 0;
+  /// The elements that the step writes at the sizes that it was tuned at.
+  int64_t work = 0;
   /// By slot: the weight on the device, or null.
   std::vector<void*> weights;
 };
 
-/// The program for one profile.
+/// A stretch of kernels that runs with no help from the host.
+struct Segment {
+  kernel::Program program;
+  /// By step: the choice at the profile's `opt`, and then those for other parts of its range.
+  std::vector<std::vector<Layer>> layers;
+  Dims symbols;
+  std::size_t input_count = 0;
+  std::vector<ir::Type> outputs;
+  /// What its kernels take for granted about the sizes. The plan checks these before it runs.
+  std::vector<ir::Constraint> assumptions;
+};
+
+/// All that one profile runs.
 struct Variant {
   ops::SizeProfile sizes;
-  kernel::Program program;
-  std::vector<Layer> layers;  ///< By step.
+  Plan plan;
+  std::vector<Segment> segments;
 };
 
 struct Module {
@@ -41,6 +57,8 @@ struct Module {
   std::vector<ir::Constraint> constraints;
   std::vector<Variant> variants;
   std::vector<std::shared_ptr<void>> weight_memory;
+  /// How many nonces all of its sessions have drawn.
+  std::shared_ptr<std::atomic<int64_t>> nonces = std::make_shared<std::atomic<int64_t>>();
 };
 
 std::vector<std::string> names_of(const std::vector<Port>& ports);

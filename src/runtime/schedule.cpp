@@ -1,12 +1,25 @@
 #include "runtime/schedule.h"
 
+#include <algorithm>
+
 #include "core/tensor.h"
 
 namespace burnish::runtime {
+namespace {
 
-Schedule::Schedule(const Variant& variant, const Sizes& sizes)
-    : variant_(variant), blocks_(variant.program.buffers.size()) {
-  const kernel::Program& program = variant.program;
+/// The choice that was tuned nearest to this much work.
+const Layer& nearest(const std::vector<Layer>& layers, int64_t work) {
+  return *std::ranges::min_element(layers, {}, [&](const Layer& layer) {
+    return static_cast<double>(std::max(layer.work, work)) /
+           static_cast<double>(std::max<int64_t>(std::min(layer.work, work), 1));
+  });
+}
+
+}  // namespace
+
+Schedule::Schedule(const Segment& segment, const Sizes& sizes)
+    : segment_(segment), blocks_(segment.program.buffers.size()) {
+  const kernel::Program& program = segment.program;
   std::vector<int64_t> elements;
   elements.reserve(program.buffers.size());
   for (const kernel::Buffer& buffer : program.buffers) {
@@ -14,8 +27,10 @@ Schedule::Schedule(const Variant& variant, const Sizes& sizes)
   }
   for (size_t index = 0; index < program.steps.size(); ++index) {
     const kernel::Step& step = program.steps[index];
-    if (elements[step.buffers[step.problem.written_slot()]] == 0) continue;
-    steps_.push_back(index);
+    const int64_t work = elements[step.buffers[step.problem.written_slot()]];
+    if (work == 0) continue;
+    const Layer& layer = nearest(segment.layers[index], work);
+    steps_.emplace_back(&step, &layer);
     for (const int id : step.buffers) {
       const kernel::Buffer& buffer = program.buffers[id];
       if (buffer.role != kernel::Role::activation) continue;
@@ -23,22 +38,21 @@ Schedule::Schedule(const Variant& variant, const Sizes& sizes)
       if (block.bytes == 0) block = {elements[id] * size_of(buffer.dtype), index, index};
       block.last = index;
     }
-    blocks_.push_back({variant.layers[index].routine->workspace(sizes), index, index});
+    blocks_.push_back({layer.routine->workspace(sizes), index, index});
   }
   plan_ = plan_memory(blocks_);
 }
 
-std::vector<backend::Call> Schedule::calls(void* arena, size_t input_count) const {
-  const kernel::Program& program = variant_.program;
+std::vector<backend::Call> Schedule::calls(void* arena) const {
+  const kernel::Program& program = segment_.program;
   const auto address = [&](size_t block) {
     return static_cast<char*>(arena) + plan_.offsets[block];
   };
   std::vector<backend::Call> calls;
   calls.reserve(steps_.size());
-  for (const size_t index : steps_) {
-    const std::vector<int>& ids = program.steps[index].buffers;
-    const Layer& layer = variant_.layers[index];
-    backend::Call call{layer.routine.get(), layer.weights, std::vector<int>(ids.size(), -1),
+  for (const auto& [step, layer] : steps_) {
+    const std::vector<int>& ids = step->buffers;
+    backend::Call call{layer->routine.get(), layer->weights, std::vector<int>(ids.size(), -1),
                        address(program.buffers.size() + calls.size())};
     for (size_t slot = 0; slot < ids.size(); ++slot) {
       const kernel::Buffer& buffer = program.buffers[ids[slot]];
@@ -47,7 +61,7 @@ std::vector<backend::Call> Schedule::calls(void* arena, size_t input_count) cons
       } else if (buffer.role == kernel::Role::input) {
         call.ports[slot] = buffer.port;
       } else if (buffer.role == kernel::Role::output) {
-        call.ports[slot] = static_cast<int>(input_count) + buffer.port;
+        call.ports[slot] = static_cast<int>(segment_.input_count) + buffer.port;
       }
     }
     calls.push_back(std::move(call));

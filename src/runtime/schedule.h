@@ -1,7 +1,8 @@
-// A program at one shape: the steps that have work, and where their memory lies.
+// A segment at one shape: the steps that have work, and where their memory lies.
 #pragma once
 
 #include <cstddef>
+#include <utility>
 #include <vector>
 
 #include "runtime/memory_plan.h"
@@ -11,16 +12,16 @@ namespace burnish::runtime {
 
 class Schedule {
  public:
-  Schedule(const Variant& variant, const Sizes& sizes);
+  Schedule(const Segment& segment, const Sizes& sizes);
 
   std::size_t arena_bytes() const { return plan_.bytes; }
 
   /// Their ports number the inputs first, and then the outputs.
-  std::vector<backend::Call> calls(void* arena, std::size_t input_count) const;
+  std::vector<backend::Call> calls(void* arena) const;
 
  private:
-  const Variant& variant_;
-  std::vector<std::size_t> steps_;
+  const Segment& segment_;
+  std::vector<std::pair<const kernel::Step*, const Layer*>> steps_;
   /// One for each buffer, and then one for the workspace of each of `steps_`.
   std::vector<Block> blocks_;
   MemoryPlan plan_;

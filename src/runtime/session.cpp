@@ -6,7 +6,6 @@
 #include "core/fail.h"
 #include "core/tensor.h"
 #include "core/text.h"
-#include "runtime/schedule.h"
 
 namespace burnish::runtime {
 namespace {
@@ -28,11 +27,14 @@ bool usable_in_place(const TensorView& view, Device device) {
 
 }  // namespace
 
+bool depends_on_data(const Shape& shape) { return std::ranges::count(shape, -1) > 0; }
+
 Session::Session(std::shared_ptr<const Module> module)
     : module_(std::move(module)),
       device_(module_->backend->device()),
       bindings_(module_->inputs.size() + module_->outputs.size()),
-      addresses_(bindings_.size()) {
+      addresses_(bindings_.size()),
+      runner_(*module_) {
   for (size_t port = 0; port < bindings_.size(); ++port) {
     ports_by_name_.emplace(port_at(port).name, port);
     bindings_[port].staged = {.dtype = port_at(port).type.dtype, .device = device_};
@@ -136,66 +138,48 @@ Session::Instance Session::make_instance() const {
     instance.shapes.push_back(bindings_[port].view.shape);
   }
   instance.bound = bind_sizes(*module_, instance.shapes);
+  const Sizes& sizes = instance.bound.sizes;
   for (const Port& output : module_->outputs) {
-    instance.shapes.push_back(evaluate(output.type.shape, instance.bound.sizes));
-  }
-  for (size_t port = 0; port < bindings_.size(); ++port) {
-    instance.bytes.push_back(element_count(instance.shapes[port]) *
-                             size_of(port_at(port).type.dtype));
+    Shape& shape = instance.shapes.emplace_back();
+    for (const Dim size : output.type.shape) {
+      Dims symbols;
+      collect_variables(size, symbols);
+      const bool known =
+          std::ranges::all_of(symbols, [&](Dim symbol) { return sizes.contains(symbol.name()); });
+      shape.push_back(known ? evaluate(size, sizes) : -1);
+    }
   }
   return instance;
 }
 
-void Session::grow(Memory& memory, size_t bytes) {
-  // With some slack, sizes that creep upward reallocate only now and then.
-  const size_t needed = aligned_size(std::max<size_t>(bytes, 1));
-  const size_t roomy = std::max(needed, aligned_size(memory.bytes + memory.bytes / 4));
-  memory = {};
-  try {
-    memory = {module_->backend->allocate(roomy), roomy};
-  } catch (const OutOfMemoryError&) {
-    if (roomy == needed) throw;
-    memory = {module_->backend->allocate(needed), needed};
-  }
+size_t Session::bytes_of(size_t port, const Shape& shape) const {
+  return element_count(shape) * size_of(port_at(port).type.dtype);
 }
 
-void Session::link(Instance& instance) {
-  const Schedule schedule(module_->variants[instance.bound.variant], instance.bound.sizes);
-  if (!arena_.data || schedule.arena_bytes() > arena_.bytes) {
-    arena_.data.reset();
-    for (Instance& other : instances_) other.executable.reset();
-    grow(arena_, schedule.arena_bytes());
-  }
-  instance.executable = module_->backend->link(
-      schedule.calls(arena_.data.get(), module_->inputs.size()), instance.bound.sizes);
-}
-
-void* Session::stage(size_t port, const Instance& instance) {
+void* Session::stage(size_t port, const Shape& shape) {
   Binding& binding = bindings_[port];
-  if (!binding.staging.data || instance.bytes[port] > binding.staging.bytes) {
+  if (!binding.staging.holds(bytes_of(port, shape))) {
     if (binding.staging.data && !is_input(port)) retired_.push_back(binding.staging.data);
-    grow(binding.staging, instance.bytes[port]);
+    binding.staging.grow(*module_->backend, bytes_of(port, shape));
   }
   binding.staged.data = binding.staging.data.get();
-  binding.staged.shape = instance.shapes[port];
+  binding.staged.shape = shape;
   return binding.staged.data;
 }
 
-size_t Session::overlapping_output(const void* data, size_t bytes, size_t end,
-                                   const Instance& instance) const {
+size_t Session::overlapping_output(const void* data, size_t bytes, size_t end) const {
   const std::uintptr_t start = address_of(data);
   for (size_t port = module_->inputs.size(); port < end; ++port) {
-    const std::uintptr_t other = address_of(addresses_[port]);
-    if (start < other + instance.bytes[port] && other < start + bytes) return port;
+    const std::uintptr_t other = address_of(bindings_[port].written);
+    if (start < other + bindings_[port].written_bytes && other < start + bytes) return port;
   }
   return end;
 }
 
-void Session::place_output(size_t port, const Instance& instance) {
+void Session::place_output(size_t port, const Shape& shape) {
   Binding& binding = bindings_[port];
   const Port& output = port_at(port);
-  const Shape& shape = instance.shapes[port];
-  const size_t bytes = instance.bytes[port];
+  const size_t bytes = bytes_of(port, shape);
   if (binding.bound && binding.view.shape != shape) {
     fail("output \"{}\" is bound as {}, but these inputs give {}; bind a tensor of that shape",
          output.name, to_string(binding.view.shape), to_string(shape));
@@ -214,34 +198,71 @@ void Session::place_output(size_t port, const Instance& instance) {
   const bool callers = binding.bound || allocator_;
   const bool in_place = callers && bytes > 0 && usable_in_place(binding.view, device_);
   binding.copied = callers && bytes > 0 && !in_place;
-  addresses_[port] = in_place ? binding.view.data : stage(port, instance);
+  addresses_[port] = in_place ? binding.view.data : stage(port, shape);
   binding.result = callers ? binding.view : binding.staged;
-  if (const size_t other = overlapping_output(addresses_[port], bytes, port, instance);
-      other != port) {
+  binding.written = addresses_[port];
+  binding.written_bytes = bytes;
+  if (const size_t other = overlapping_output(addresses_[port], bytes, port); other != port) {
     fail("outputs \"{}\" and \"{}\" overlap in memory; give each its own", port_at(other).name,
          output.name);
   }
 }
 
-void Session::place_input(size_t port, const Instance& instance) {
+/// An output whose shape depends on data is placed once the run has shown it.
+void Session::defer_output(size_t port) {
   Binding& binding = bindings_[port];
-  const size_t bytes = instance.bytes[port];
+  const bool in_place = binding.bound && usable_in_place(binding.view, device_);
+  addresses_[port] = nullptr;
+  binding.written = in_place ? binding.view.data : binding.staging.data.get();
+  binding.written_bytes = in_place ? bytes_of(port, binding.view.shape) : binding.staging.bytes;
+}
+
+void Session::place_input(size_t port, const Shape& shape) {
+  Binding& binding = bindings_[port];
+  const size_t bytes = bytes_of(port, shape);
   const size_t end = bindings_.size();
   const bool in_place = bytes > 0 && usable_in_place(binding.view, device_) &&
-                        overlapping_output(binding.view.data, bytes, end, instance) == end;
+                        overlapping_output(binding.view.data, bytes, end) == end;
   binding.copied = bytes > 0 && !in_place;
-  addresses_[port] = in_place ? binding.view.data : stage(port, instance);
+  addresses_[port] = in_place ? binding.view.data : stage(port, shape);
+}
+
+void Session::deliver_output(size_t port, backend::Stream stream) {
+  const Runner::Held& value = runner_.output(port - module_->inputs.size());
+  if (addresses_[port] == nullptr) place_output(port, value.shape);
+  Binding& binding = bindings_[port];
+  backend::Backend& backend = *module_->backend;
+  if (value.data == addresses_[port]) {
+    if (binding.copied) backend.copy(binding.staged, binding.view, stream);
+  } else if (binding.written_bytes > 0) {
+    TensorView& source = binding.staged;
+    source.data = value.data;
+    source.shape = value.shape;
+    backend.copy(source, binding.result, stream);
+  }
 }
 
 void Session::enqueue(backend::Stream stream) {
-  Instance& instance = current_instance();
-  if (!instance.executable) link(instance);
+  const Instance& instance = current_instance();
+  const Variant& variant = module_->variants[instance.bound.variant];
+  backend::Backend& backend = *module_->backend;
+  if (variant.plan.host_step && backend.is_capturing(stream)) {
+    fail(
+        "the run cannot be captured in a CUDA graph, because node \"{}\" needs the host in the "
+        "middle of it; enqueue outside the capture, or pad the outputs whose size depends on data",
+        *variant.plan.host_step);
+  }
   has_results_ = false;
   const size_t inputs = module_->inputs.size();
-  for (size_t port = inputs; port < bindings_.size(); ++port) place_output(port, instance);
-  for (size_t port = 0; port < inputs; ++port) place_input(port, instance);
+  for (size_t port = inputs; port < bindings_.size(); ++port) {
+    if (depends_on_data(instance.shapes[port])) {
+      defer_output(port);
+    } else {
+      place_output(port, instance.shapes[port]);
+    }
+  }
+  for (size_t port = 0; port < inputs; ++port) place_input(port, instance.shapes[port]);
 
-  backend::Backend& backend = *module_->backend;
   // The run before may still be using the arena.
   if (last_stream_ && *last_stream_ != stream) backend.switch_stream(stream);
   last_stream_ = stream;
@@ -249,11 +270,8 @@ void Session::enqueue(backend::Stream stream) {
     const Binding& binding = bindings_[port];
     if (binding.copied) backend.copy(binding.view, binding.staged, stream);
   }
-  instance.executable->run(addresses_, stream);
-  for (size_t port = inputs; port < bindings_.size(); ++port) {
-    const Binding& binding = bindings_[port];
-    if (binding.copied) backend.copy(binding.staged, binding.view, stream);
-  }
+  runner_.run(variant, instance.bound.sizes, addresses_, instance.shapes, stream);
+  for (size_t port = inputs; port < bindings_.size(); ++port) deliver_output(port, stream);
   retired_.clear();
   has_results_ = true;
 }
@@ -269,7 +287,7 @@ const TensorView& Session::output(const std::string& name) const {
 }
 
 size_t Session::activation_bytes() const {
-  size_t bytes = arena_.bytes;
+  size_t bytes = runner_.bytes();
   for (const Binding& binding : bindings_) bytes += binding.staging.bytes;
   return bytes;
 }

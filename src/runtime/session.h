@@ -1,4 +1,4 @@
-// What lies behind a Context: bindings, the arena, and a launch list for each recent shape.
+// What lies behind a Context: the caller's tensors, and what follows from each recent shape.
 #pragma once
 
 #include <cstddef>
@@ -11,15 +11,20 @@
 
 #include "burnish/engine.h"
 #include "runtime/module.h"
+#include "runtime/runner.h"
 #include "runtime/shape_binding.h"
 
 namespace burnish::runtime {
 
-/// A run at the shapes of the one before allocates nothing, even if the addresses have changed.
+/// Whether a shape from `Session::output_shape` has a size that only the run will show.
+bool depends_on_data(const Shape& shape);
+
+/// Without control flow, a run at the shapes of the one before allocates nothing, even if the
+/// addresses have changed.
 class Session {
  public:
   /// The number of shapes whose launch lists are kept.
-  static constexpr std::size_t kMostShapes = 64;
+  static constexpr std::size_t kMostShapes = Linker::kMostShapes;
 
   explicit Session(std::shared_ptr<const Module> module);
 
@@ -38,17 +43,15 @@ class Session {
   std::size_t activation_bytes() const;
 
  private:
-  struct Memory {
-    std::shared_ptr<void> data;
-    std::size_t bytes = 0;
-  };
-
   struct Binding {
     bool bound = false;
     /// The caller's memory. For an output that is not bound, that which the allocator gave.
     TensorView view;
     /// Whether this run copies between `view` and `staged`.
     bool copied = false;
+    /// The memory that this run may write for an output.
+    const void* written = nullptr;
+    std::size_t written_bytes = 0;
     Memory staging;
     TensorView staged;
     /// Of an output: where the last run put it.
@@ -57,10 +60,8 @@ class Session {
 
   /// All that follows from one set of input shapes.
   struct Instance {
-    std::vector<Shape> shapes;  ///< By port.
-    std::vector<std::size_t> bytes;
+    std::vector<Shape> shapes;  ///< By port, with -1 for each size that data sets.
     BoundSizes bound;
-    std::unique_ptr<backend::Executable> executable;
   };
 
   bool is_input(std::size_t port) const { return port < module_->inputs.size(); }
@@ -71,14 +72,14 @@ class Session {
 
   Instance& current_instance();
   Instance make_instance() const;
-  void link(Instance& instance);
-  void grow(Memory& memory, std::size_t bytes);
-  void* stage(std::size_t port, const Instance& instance);
-  void place_output(std::size_t port, const Instance& instance);
-  void place_input(std::size_t port, const Instance& instance);
+  std::size_t bytes_of(std::size_t port, const Shape& shape) const;
+  void* stage(std::size_t port, const Shape& shape);
+  void place_output(std::size_t port, const Shape& shape);
+  void defer_output(std::size_t port);
+  void place_input(std::size_t port, const Shape& shape);
+  void deliver_output(std::size_t port, backend::Stream stream);
   /// The first output before `end` that this run writes inside that range, or `end`.
-  std::size_t overlapping_output(const void* data, std::size_t bytes, std::size_t end,
-                                 const Instance& instance) const;
+  std::size_t overlapping_output(const void* data, std::size_t bytes, std::size_t end) const;
 
   std::shared_ptr<const Module> module_;
   Device device_;
@@ -93,8 +94,7 @@ class Session {
   bool has_results_ = false;
   /// Outgrown staging memory, which this run may still read as an input.
   std::vector<std::shared_ptr<void>> retired_;
-  /// Freeing it waits for the work in flight, so it goes before the launch lists do.
-  Memory arena_;
+  Runner runner_;
 };
 
 }  // namespace burnish::runtime

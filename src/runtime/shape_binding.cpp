@@ -145,6 +145,10 @@ BoundSizes bind_sizes(const Module& module, const std::vector<Shape>& shapes) {
          shapes_text(module, shapes), constraint.origin, constraint.text(),
          evaluate(constraint.left, sizes), evaluate(constraint.right, sizes));
   }
+  for (const Compute& compute : variant->plan.computes) {
+    set_size(compute.size, compute_size(compute, sizes), sizes);
+  }
+  check_sizes(variant->plan.check, sizes);
   return {std::move(sizes), static_cast<size_t>(variant - module.variants.begin())};
 }
 

@@ -13,7 +13,7 @@ namespace burnish::runtime {
 void check_view(const Port& port, bool is_input, const TensorView& view, Device device);
 
 struct BoundSizes {
-  Sizes sizes;
+  Sizes sizes;              ///< Those of the inputs, and those that follow from them alone.
   std::size_t variant = 0;  ///< The first whose profile fits.
 };
 

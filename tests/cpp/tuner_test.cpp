@@ -34,7 +34,7 @@ class Tuner : public ::testing::Test {
   }
 
   static std::string winner(const std::shared_ptr<CompiledModel>& model) {
-    return model->module.variants[0].layers[0].tactic;
+    return model->module.variants[0].segments[0].layers[0][0].tactic;
   }
 
   std::string_view graph = kOneLayer;
@@ -96,7 +96,7 @@ TEST_F(Tuner, AFirstCandidateOverTheLimitStillChecksTheOthers) {
 
 TEST_F(Tuner, EqualLayersAreTunedOnce) {
   graph = kThreeLayersOfTwoKinds;
-  EXPECT_EQ(tune()->module.variants[0].layers.size(), 3);
+  EXPECT_EQ(tune()->module.variants[0].segments[0].layers.size(), 3);
   EXPECT_EQ(backend->races.size(), 2);
 }
 

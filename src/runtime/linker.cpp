@@ -1,0 +1,33 @@
+#include "runtime/linker.h"
+
+#include <algorithm>
+
+#include "runtime/schedule.h"
+
+namespace burnish::runtime {
+
+const Linker::Linked& Linker::link(const Segment& segment, const Sizes& sizes) {
+  wanted_.clear();
+  for (const Dim symbol : segment.symbols) wanted_.push_back(evaluate(symbol, sizes));
+  std::list<Linked>& kept = kept_[&segment];
+  if (const auto found = std::ranges::find(kept, wanted_, &Linked::sizes); found != kept.end()) {
+    kept.splice(kept.begin(), kept, found);
+    return kept.front();
+  }
+
+  const Schedule schedule(segment, sizes);
+  if (!arena_.holds(schedule.arena_bytes())) {
+    arena_.data.reset();
+    for (auto& entry : kept_) entry.second.clear();
+    arena_.grow(backend_, schedule.arena_bytes());
+  }
+  Linked linked{wanted_, {}, backend_.link(schedule.calls(arena_.data.get()), sizes)};
+  for (const ir::Type& output : segment.outputs) {
+    linked.output_shapes.push_back(evaluate(output.shape, sizes));
+  }
+  kept.push_front(std::move(linked));
+  if (kept.size() > kMostShapes) kept.pop_back();
+  return kept.front();
+}
+
+}  // namespace burnish::runtime

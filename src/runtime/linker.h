@@ -1,0 +1,41 @@
+// The launch lists of a session's segments at their recent sizes, and the arena that all share.
+#pragma once
+
+#include <cstddef>
+#include <list>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "runtime/device_memory.h"
+#include "runtime/module.h"
+
+namespace burnish::runtime {
+
+class Linker {
+ public:
+  /// The number of launch lists that are kept for each segment.
+  static constexpr std::size_t kMostShapes = 64;
+
+  struct Linked {
+    Shape sizes;  ///< By symbol of the segment.
+    std::vector<Shape> output_shapes;
+    std::unique_ptr<backend::Executable> executable;
+  };
+
+  explicit Linker(backend::Backend& backend) : backend_(backend) {}
+
+  /// The result is valid until the next call. It allocates nothing at sizes that it has kept.
+  const Linked& link(const Segment& segment, const Sizes& sizes);
+  std::size_t bytes() const { return arena_.bytes; }
+
+ private:
+  backend::Backend& backend_;
+  /// The most recently used first.
+  std::unordered_map<const Segment*, std::list<Linked>> kept_;
+  Shape wanted_;
+  /// Freeing it waits for the work in flight, so it goes before the launch lists do.
+  Memory arena_;
+};
+
+}  // namespace burnish::runtime
