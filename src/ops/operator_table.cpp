@@ -4,22 +4,30 @@
 namespace burnish::ops {
 
 OperatorTable attention_operators();
+OperatorTable convolution_operators();
 OperatorTable elementwise_operators();
 OperatorTable indexing_operators();
 OperatorTable linear_operators();
 OperatorTable normalization_operators();
+OperatorTable pooling_operators();
 OperatorTable reduction_operators();
+OperatorTable resize_operators();
+OperatorTable sampling_operators();
 OperatorTable shape_operators();
 
 const OperatorTable& operator_table() {
   static const OperatorTable table = [] {
     OperatorTable all;
     all.merge(attention_operators());
+    all.merge(convolution_operators());
     all.merge(elementwise_operators());
     all.merge(indexing_operators());
     all.merge(linear_operators());
     all.merge(normalization_operators());
+    all.merge(pooling_operators());
     all.merge(reduction_operators());
+    all.merge(resize_operators());
+    all.merge(sampling_operators());
     all.merge(shape_operators());
     return all;
   }();
