@@ -7,6 +7,7 @@
 
 #include "core/fail.h"
 #include "core/tensor.h"
+#include "cpu/direct.h"
 #include "cpu/routine.h"
 
 namespace burnish::cpu {
@@ -68,6 +69,7 @@ class Executable final : public backend::Executable {
 
 std::string tactic_for(const kernel::Problem& problem) {
   if (problem.product() != nullptr) return "cpu.panels";
+  if (problem.direct() != nullptr) return "cpu." + problem.kind();
   return problem.attention() != nullptr ? "cpu.attention" : "cpu.blocks";
 }
 
@@ -115,6 +117,7 @@ class Backend final : public backend::Backend {
     }
     if (problem.product() != nullptr) return product_routine(problem, simd_);
     if (problem.attention() != nullptr) return attention_routine(problem, simd_);
+    if (problem.direct() != nullptr) return direct_routine(problem);
     return fused_routine(problem, sizes, simd_);
   }
 

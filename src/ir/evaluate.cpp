@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <numeric>
 
 #include "core/fail.h"
@@ -104,6 +105,24 @@ Tensor softmax(const Tensor& x, int64_t axis) {
   return map(Fn::div, {powers, reduce(Reduction::sum, {axis}, powers)});
 }
 
+/// In float32, as a threshold that equals the ratio must not suppress.
+float intersection_over_union(const float* a, const float* b) {
+  float shared = 1;
+  for (const int axis : {0, 1}) {
+    const float side = std::min(a[axis + 2], b[axis + 2]) - std::max(a[axis], b[axis]);
+    if (!(side > 0)) return std::numeric_limits<float>::quiet_NaN();
+    shared *= side;
+  }
+  const auto area = [](const float* box) { return (box[2] - box[0]) * (box[3] - box[1]); };
+  return shared / (area(a) + area(b) - shared);
+}
+
+/// Narrow types have no arithmetic of their own.
+Tensor computable(const Tensor& x) {
+  if (!is_narrow(x.dtype())) return x;
+  return x.converted(is_narrow_float(x.dtype()) ? DType::float32 : DType::int32);
+}
+
 class Evaluator {
  public:
   Evaluator(const Type& type, const std::vector<Tensor>& operands, const Sizes& sizes)
@@ -175,6 +194,7 @@ class Evaluator {
   }
 
   Tensor operator()(const Gather& op) const {
+    if (in_[0].size() == 0) return filled(dtype_, shape_, {});
     Tensor result(dtype_, shape_);
     const Shape& data = in_[0].shape();
     const auto picked = data.begin() + op.axis;
@@ -188,6 +208,87 @@ class Evaluator {
         row = row * extent + std::clamp<int64_t>(index < 0 ? index + extent : index, 0, extent - 1);
       }
       std::memcpy(result.data<char>() + flat * run, in_[0].data<char>() + row * run, run);
+    });
+    return result;
+  }
+
+  Tensor operator()(const Scatter& op) const {
+    const Tensor data = computable(in_[0]);
+    const Tensor updates = computable(in_.back());
+    const DType dtype = data.dtype();
+    const int64_t count = std::ssize(in_) - 2;
+    const int64_t outer = element_count({shape_.begin(), shape_.begin() + op.axis});
+    const int64_t inner = element_count({shape_.begin() + op.axis + count, shape_.end()});
+    std::vector<Scalar> values(data.size());
+    for (int64_t i = 0; i < data.size(); ++i) values[i] = element(data, i);
+    for_each_position({outer, in_[1].size(), inner}, [&](const Shape& at, int64_t flat) {
+      int64_t row = at[0];
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t extent = shape_[op.axis + i];
+        const int64_t index = element(in_[i + 1], at[1]).integer;
+        if (index < -extent || index >= extent) return;
+        row = row * extent + (index < 0 ? index + extent : index);
+      }
+      Scalar& value = values[row * inner + at[2]];
+      const Scalar update = element(updates, flat);
+      value = op.combine ? apply(combiner(op.kind), dtype, dtype, {value, update}) : update;
+    });
+    const Tensor result(dtype, shape_);
+    for (int64_t i = 0; i < data.size(); ++i) write_scalar(dtype, result.data(), i, values[i]);
+    return result.converted(dtype_);
+  }
+
+  Tensor operator()(const Cumulate& op) const {
+    const Tensor x = computable(in_[0]);
+    const Tensor result(x.dtype(), shape_);
+    std::vector<Scalar> totals(element_count({shape_.begin() + op.axis + 1, shape_.end()}));
+    for_each_position(shape_, [&](const Shape& at, int64_t flat) {
+      Scalar& total = totals[flat % totals.size()];
+      const Scalar next = element(x, flat);
+      total =
+          at[op.axis] == 0 ? next : apply(combiner(op.kind), x.dtype(), x.dtype(), {total, next});
+      write_scalar(x.dtype(), result.data(), flat, total);
+    });
+    return result.converted(dtype_);
+  }
+
+  Tensor operator()(const TopK& op) const {
+    const Tensor x = computable(in_[0]);
+    const int64_t length = x.shape().back();
+    const int64_t count = shape_.back();
+    if (count > length)
+      fail("top_k is asked for {} of {} elements; use a smaller K", count, length);
+    const auto below = [&](const Scalar& a, const Scalar& b) {
+      if (is_float(x.dtype()) && std::isnan(b.real)) return !std::isnan(a.real);
+      return apply(Fn::less, x.dtype(), DType::boolean, {a, b}).integer != 0;
+    };
+    Tensor result(dtype_, shape_);
+    for (int64_t row = 0; row * count < result.size(); ++row) {
+      std::multimap<Scalar, int64_t, std::function<bool(const Scalar&, const Scalar&)>> ranked(
+          [&](const Scalar& a, const Scalar& b) { return op.largest ? below(b, a) : below(a, b); });
+      for (int64_t i = 0; i < length; ++i) ranked.emplace(element(x, row * length + i), i);
+      auto next = ranked.begin();
+      std::generate_n(result.data<int64_t>() + row * count, count,
+                      [&] { return (next++)->second; });
+    }
+    return result;
+  }
+
+  Tensor operator()(const Suppress& /*op*/) const {
+    const auto threshold = static_cast<float>(real(in_[2], 0));
+    Tensor result(dtype_, shape_);
+    std::vector<const float*> kept;
+    for_each_position(shape_, [&](const Shape& at, int64_t flat) {
+      if (at[1] == 0) kept.clear();
+      const float* box = in_[0].data<float>() + 4 * flat;
+      const auto hides = [&](const float* other) {
+        return intersection_over_union(other, box) > threshold;
+      };
+      const bool marked = element(in_[1], flat).integer != 0 &&
+                          std::ssize(kept) < element(in_[3], 0).integer &&
+                          std::ranges::none_of(kept, hides);
+      if (marked) kept.push_back(box);
+      result.data<bool>()[flat] = marked;
     });
     return result;
   }

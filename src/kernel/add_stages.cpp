@@ -1,5 +1,6 @@
 #include "ir/functions.h"
 #include "ir/rewrite.h"
+#include "kernel/direct.h"
 #include "kernel/prepare.h"
 
 namespace burnish::kernel {
@@ -30,6 +31,7 @@ ir::Graph add_stages(const ir::Graph& graph, const Target& target) {
   ir::Graph staged =
       ir::Rewriter::run(graph, [&](ir::Rewriter& rewriter, ir::NodeId id) -> std::optional<Value> {
         const ir::Node& node = graph[id];
+        if (node.is_direct()) return stage_direct(node.op, node.type, rewriter.operands(id));
         if (!node.is_anchor()) return std::nullopt;
         Values in = rewriter.operands(id);
         if (node.is<ir::MatMul>()) return staged_matmul(node, in[0], in[1], target);

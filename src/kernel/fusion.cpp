@@ -167,7 +167,8 @@ class Grouper {
 
   bool can_inline(NodeId id, const Path& path) {
     const Node& node = graph_[id];
-    if (node.is<ir::Stage, ir::Attention>() || path.depth > kLargestKernel) return false;
+    if (node.is<ir::Stage, ir::Attention>() || node.is_direct() || path.depth > kLargestKernel)
+      return false;
     if (is_view(node) || node.is<ir::Iota, ir::DimValue>() || widens(id)) return true;
     if (path.group == kSeveral || path.site == kSeveral || sizes_[path.group] > kLargestKernel)
       return false;

@@ -2,6 +2,7 @@
 #include "kernel/lower.h"
 
 #include <algorithm>
+#include <set>
 
 #include "core/fail.h"
 #include "core/tensor.h"
@@ -51,6 +52,7 @@ class Assembler {
       allocate(graph_.inputs[i].node, Role::input, static_cast<int>(i));
     for (size_t i = 0; i < graph_.outputs.size(); ++i)
       allocate(graph_.outputs[i].node, Role::output, static_cast<int>(i));
+    for (const ir::Port& output : graph_.outputs) lend_output(output.node);
     // Outer concats first, so that nested ones share their memory.
     for (auto entry = groups_.rbegin(); entry != groups_.rend(); ++entry) {
       if (graph_[entry->first].is<ir::Concat>()) lend_slices(entry->first);
@@ -60,11 +62,13 @@ class Assembler {
       if (node.is<ir::Stage>() && !views_[id]) views_[id] = view_in_place(id);
       if (node.is<ir::Stage>() && views_[id] && !uses_.is_output(id)) continue;
       if (!views_[id]) allocate(id, Role::activation);
-      if (product(node.type.shape) == 0) continue;
+      if (product(node.type.shape) == 0 || lent_outputs_.contains(id)) continue;
       if (node.is<ir::Concat>()) {
         add_concat_copies(id);
       } else if (node.is<ir::Attention>()) {
         add_attention(id);
+      } else if (node.is_direct()) {
+        add_direct(id);
       } else if (group.anchor) {
         add_product(id, group);
       } else {
@@ -95,6 +99,17 @@ class Assembler {
     return {graph_, program_, [this](NodeId id) { return locate(id); }};
   }
 
+  /// Lets a direct primitive write the caller's buffer, if nothing else reads its result.
+  void lend_output(NodeId output) {
+    NodeId id = graph_[output].inputs[0];
+    while (uses_.single(id) && graph_[id].is<ir::Reshape>() && !groups_.contains(id))
+      id = graph_[id].inputs[0];
+    if (!uses_.single(id) || !graph_[id].is_direct()) return;
+    views_[id] = View{views_[output].value().buffer, 0,
+                      strides_in_order(graph_[id].type.shape, orders_[id])};
+    lent_outputs_.insert(output);
+  }
+
   /// The part of a concat's memory that each operand fills.
   std::vector<View> slices(NodeId concat) const {
     const int64_t axis = graph_[concat].as<ir::Concat>()->axis;
@@ -112,7 +127,8 @@ class Assembler {
     const std::vector<View> parts = slices(concat);
     for (size_t i = 0; i < parts.size(); ++i) {
       const NodeId part = graph_[concat].inputs[i];
-      if (!groups_.contains(part) || views_[part] || graph_[part].is<ir::Attention>()) continue;
+      const bool has_own_layout = graph_[part].is<ir::Attention>() || graph_[part].is_direct();
+      if (!groups_.contains(part) || views_[part] || has_own_layout) continue;
       views_[part] = parts[i];
       orders_[part] = orders_[concat];
     }
@@ -138,6 +154,7 @@ class Assembler {
     const Node& node = graph_[stage];
     if (const auto* constant = graph_.operand(node, 0).as<ir::Constant>())
       return allocate_weight(stage, *constant);
+    if (product(node.type.shape) == 0) return std::nullopt;
     const Dims variables = axis_variables("i", node.type.shape);
     Dims index = variables;
     Dims guards;
@@ -146,8 +163,12 @@ class Assembler {
       index = source_index(graph_[base], graph_.operand(graph_[base], 0).type.shape, index, guards);
     }
     std::optional<View> view = locate(base);
-    if (!view || !guards.empty() || program_.buffers[view->buffer].role == Role::input)
+    if (!view || !guards.empty()) return std::nullopt;
+    const auto is_direct = [&](NodeId reader) { return graph_[reader].is_direct(); };
+    if (program_.buffers[view->buffer].role == Role::input &&
+        !std::ranges::all_of(uses_.consumers(stage), is_direct)) {
       return std::nullopt;
+    }
 
     Dim rest = view->address(index);
     view->strides.clear();
@@ -317,12 +338,27 @@ class Assembler {
     program_.steps.push_back(step.finish());
   }
 
+  void add_direct(NodeId id) {
+    StepBuilder step = start_step();
+    step.add_sources(id);
+    DirectProblem problem{graph_[id].op};
+    std::vector<NodeId> values = graph_[id].inputs;
+    values.push_back(id);
+    for (const NodeId value : values) {
+      problem.shapes.push_back(graph_[value].type.shape);
+      problem.views.push_back(step.operand(views_[value].value(), true));
+    }
+    step.problem().anchor = std::move(problem);
+    program_.steps.push_back(step.finish());
+  }
+
   const ir::Graph& graph_;
   const Target& target_;
   ir::Uses uses_;
   std::map<NodeId, Group> groups_;
   std::vector<Shape> orders_;
   std::vector<std::optional<View>> views_;
+  std::set<NodeId> lent_outputs_;
   Program program_;
 };
 

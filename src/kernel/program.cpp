@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/fail.h"
+#include "ir/text.h"
 
 namespace burnish::kernel {
 namespace {
@@ -36,6 +37,12 @@ Dims anchor_numbers(const Problem& problem) {
     }
     if (attention->bias) append(all, *attention->bias);
   }
+  if (const DirectProblem* direct = problem.direct()) {
+    for (size_t i = 0; i < direct->views.size(); ++i) {
+      all.insert(all.end(), direct->shapes[i].begin(), direct->shapes[i].end());
+      append(all, direct->views[i]);
+    }
+  }
   return all;
 }
 
@@ -56,15 +63,18 @@ int64_t Product::taps() const {
 std::string Problem::kind() const {
   if (product() != nullptr) return product()->window.empty() ? "matmul" : "conv";
   if (attention() != nullptr) return "attention";
+  if (direct() != nullptr) return std::string(ir::name_of(direct()->op));
   return std::ranges::count(kernel.body, Instr::Kind::reduce, &Instr::kind) > 0 ? "reduce"
                                                                                 : "pointwise";
 }
 
 DType Problem::dtype() const {
+  if (direct() != nullptr) return slots.front().dtype;
   return product() != nullptr ? product()->dtype : slots[written_slot()].dtype;
 }
 
 int Problem::written_slot() const {
+  if (direct() != nullptr) return direct()->views.back().slot;
   return attention() != nullptr ? attention()->result.slot : kernel.body.back().slot;
 }
 
@@ -89,6 +99,10 @@ std::string Problem::key() const {
   std::string text =
       fmt::format("{} {} {}", kind(), short_name(dtype()), to_string(anchor_numbers(*this)));
   if (attention() != nullptr) text += fmt::format(" scale={}", attention()->scale);
+  if (direct() != nullptr) {
+    for (const auto& [name, value] : ir::attributes_of(direct()->op))
+      text += fmt::format(" {}={}", name, value);
+  }
   for (const Dim symbol : symbols()) text += " " + symbol.as_atom()->key;
   for (const Slot& slot : slots) {
     text += fmt::format(" {}:{}[{}]", kRoles.at(static_cast<size_t>(slot.role)),

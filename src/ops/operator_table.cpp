@@ -13,6 +13,8 @@ OperatorTable pooling_operators();
 OperatorTable reduction_operators();
 OperatorTable resize_operators();
 OperatorTable sampling_operators();
+OperatorTable scatter_operators();
+OperatorTable selection_operators();
 OperatorTable shape_operators();
 
 const OperatorTable& operator_table() {
@@ -28,6 +30,8 @@ const OperatorTable& operator_table() {
     all.merge(reduction_operators());
     all.merge(resize_operators());
     all.merge(sampling_operators());
+    all.merge(scatter_operators());
+    all.merge(selection_operators());
     all.merge(shape_operators());
     return all;
   }();
