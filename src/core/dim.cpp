@@ -137,8 +137,8 @@ int64_t common_scale(Dim a, Dim b) {
   return best;
 }
 
-/// A positive symbol that is a factor of both, if there is one.
-std::optional<Dim> common_symbol(Dim a, Dim b) {
+/// An atom that is never negative and is a factor of both, if there is one.
+std::optional<Dim> common_factor(Dim a, Dim b) {
   if (b.is_constant()) return std::nullopt;
   for (const Atom* atom : b.terms().front().factors) {
     const auto has_factor = [&](Dim dim) {
@@ -146,7 +146,7 @@ std::optional<Dim> common_symbol(Dim a, Dim b) {
                return std::ranges::count(term.factors, atom) > 0;
              });
     };
-    if (atom->kind == Kind::symbol && atom->range.low > 0 && has_factor(a) && has_factor(b)) {
+    if (atom->range.low >= 0 && has_factor(a) && has_factor(b)) {
       return Dim::from_atom(atom);
     }
   }
@@ -281,8 +281,8 @@ Dim operator/(Dim a, Dim b) {
   if (b == 1) return a;
   const auto [quotient, rest] = long_division(a, b);
   if (rest == 0 || provably_below(rest, b)) return quotient;
-  if (const std::optional<Dim> symbol = common_symbol(rest, b)) {
-    return quotient + (rest / *symbol) / (b / *symbol);
+  if (const std::optional<Dim> factor = common_factor(rest, b)) {
+    return quotient + (rest / *factor) / (b / *factor);
   }
   if (const int64_t scale = common_scale(rest, b); scale > 1) {
     return quotient + long_division(rest, scale).quotient / (b / scale);

@@ -6,6 +6,7 @@
 #include "core/tensor.h"
 #include "ir/fold.h"
 #include "ir/simplify.h"
+#include "ir/sizes.h"
 #include "ir/text.h"
 
 namespace burnish::ir {
@@ -102,10 +103,10 @@ Dim Builder::fresh_symbol(int64_t high) {
 }
 
 Dim Builder::read_size(Value value, Dim typical, Dim bound) {
-  const Value number = emit(Map{Fn::cast, DType::int64}, {emit(Reshape{}, {value})});
-  if (const std::optional<Dims> known = dims_of(number)) {
-    require(Constraint::Kind::at_most, 0, known->front());
-    return known->front();
+  const Value number = elements_of(emit(Reshape{}, {value})).front();
+  if (const std::optional<Dim> known = formula_of(number)) {
+    require(Constraint::Kind::at_most, 0, *known);
+    return *known;
   }
   if (value.dtype() == DType::boolean) bound = 1;
   if (bound == 0) return 0;

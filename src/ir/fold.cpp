@@ -5,6 +5,7 @@
 
 #include "core/tensor.h"
 #include "ir/evaluate.h"
+#include "ir/sizes.h"
 
 namespace burnish::ir {
 namespace {
@@ -62,17 +63,46 @@ std::optional<Value> fold_numbers(Builder& builder, const Op& op, const Type& ty
   return builder.constant(lazy_weight(type.dtype, std::move(shape), std::move(recipe), steps));
 }
 
-std::optional<Dim> decide(bool yes, bool no) {
-  return yes || no ? std::optional(Dim(yes ? 1 : 0)) : std::nullopt;
+/// 1 if a < b, and else 0.
+Dim is_less(Dim a, Dim b) { return min(max(b - a, 0), 1); }
+
+Dim is_different(Dim a, Dim b) { return is_less(a, b) + is_less(b, a); }
+
+/// Exporters write "no limit" as a number near the end of int64, which formulas cannot add to.
+bool is_huge(Dim dim) {
+  constexpr int64_t kHuge = int64_t{1} << 62U;
+  return dim.is_constant() && (dim.value() >= kHuge || dim.value() <= -kHuge);
 }
 
-std::optional<Dim> apply_to_dims(const Map& map, const Dims& x) {
-  const auto less = [&](Dim a, Dim b) { return provably_le(a + 1, b); };
+/// No size comes near a huge number, so it compares with one as 0 does.
+std::optional<Dim> apply_to_huge(Fn fn, Dim a, Dim b) {
+  const auto number = [](Dim dim) { return dim.is_constant() ? dim.value() : 0; };
+  if (fn == Fn::min || fn == Fn::max) return (number(a) < number(b)) == (fn == Fn::min) ? a : b;
+  if (!info(fn).gives_boolean) return std::nullopt;
+  return info(fn).integer(number(a), number(b));
+}
+
+std::optional<Dim> apply_to_dims(Builder& builder, const Map& map, const Dims& x) {
+  // Long formulas would slow every later proof, and the runtime can compute the tensor instead.
+  constexpr size_t kLongestKey = 4096;
+  if (std::ranges::any_of(x, [](Dim dim) { return dim.key().size() > kLongestKey; }))
+    return std::nullopt;
+  if (x.size() == 2 && std::ranges::any_of(x, is_huge)) return apply_to_huge(map.fn, x[0], x[1]);
+  const auto natural = [&](Dim dim) { return assume_not_negative(builder, dim); };
+  const auto divides = [&](Dim dim) { return dim.range().high > 0 && natural(dim); };
   switch (map.fn) {
     case Fn::cast:
-      if (map.dtype == DType::boolean) return decide(less(0, x[0]) || less(x[0], 0), x[0] == 0);
+      if (map.dtype == DType::boolean) return is_huge(x[0]) ? 1 : is_different(x[0], 0);
       return map.dtype == DType::int64 || map.dtype == DType::int32 ? std::optional(x[0])
                                                                     : std::nullopt;
+    case Fn::sign:
+      return max(min(x[0], 1), -1);
+    case Fn::logical_not:
+      return 1 - x[0];
+    case Fn::logical_and:
+      return min(x[0], x[1]);
+    case Fn::logical_or:
+      return max(x[0], x[1]);
     case Fn::neg:
       return -x[0];
     case Fn::abs:
@@ -90,16 +120,21 @@ std::optional<Dim> apply_to_dims(const Map& map, const Dims& x) {
     case Fn::max:
       return max(x[0], x[1]);
     case Fn::div:
-      return provably_le(0, x[0]) && less(0, x[1]) ? std::optional(x[0] / x[1]) : std::nullopt;
+      return divides(x[1]) && natural(x[0]) ? std::optional(x[0] / x[1]) : std::nullopt;
+    case Fn::rem:
+      return divides(x[1]) && natural(x[0]) ? std::optional(x[0] % x[1]) : std::nullopt;
     case Fn::mod:
-      return less(0, x[1]) ? std::optional(x[0] % x[1]) : std::nullopt;
+      return divides(x[1]) ? std::optional(x[0] % x[1]) : std::nullopt;
     case Fn::equal:
-      return decide(x[0] == x[1], less(x[0], x[1]) || less(x[1], x[0]));
+      // Exporters compare sizes with -1, which stands for "as it is".
+      if (x[1] == -1 && natural(x[0])) return 0;
+      return 1 - is_different(x[0], x[1]);
     case Fn::less:
-      return decide(less(x[0], x[1]), provably_le(x[1], x[0]));
+      return x[1] == 0 && natural(x[0]) ? 0 : is_less(x[0], x[1]);
     case Fn::less_equal:
-      return decide(provably_le(x[0], x[1]), less(x[1], x[0]));
+      return 1 - is_less(x[1], x[0]);
     case Fn::select:
+      if (x[1] == x[2]) return x[1];
       return x[0].is_constant() ? std::optional(x[x[0] == 0 ? 2 : 1]) : std::nullopt;
     default:
       return std::nullopt;
@@ -130,7 +165,7 @@ class DimFolder {
     return values;
   }
 
-  std::optional<Dims> map(const Map& op, const Dims& shape) const {
+  std::optional<Dims> map(Builder& builder, const Map& op, const Dims& shape) const {
     std::vector<Dims> operands;
     for (const Tensor& operand : positions_)
       operands.push_back(move(Broadcast{}, shape, {operand}));
@@ -138,7 +173,7 @@ class DimFolder {
     for (size_t i = 0; i < operands[0].size(); ++i) {
       Dims arguments;
       for (const Dims& operand : operands) arguments.push_back(operand[i]);
-      const std::optional<Dim> value = apply_to_dims(op, arguments);
+      const std::optional<Dim> value = apply_to_dims(builder, op, arguments);
       if (!value) return std::nullopt;
       values.push_back(*value);
     }
@@ -153,7 +188,8 @@ class DimFolder {
   std::vector<Tensor> positions_;
 };
 
-std::optional<Dims> fold_dims(const Op& op, const Type& type, const Values& operands) {
+std::optional<Dims> fold_dims(Builder& builder, const Op& op, const Type& type,
+                              const Values& operands) {
   constexpr int64_t kMostElements = 64;
   const auto symbolic = [](Value value) { return value.node().is<DimValue>(); };
   DimFolder folder;
@@ -161,7 +197,7 @@ std::optional<Dims> fold_dims(const Op& op, const Type& type, const Values& oper
       !folder.read(operands)) {
     return std::nullopt;
   }
-  if (const auto* map = std::get_if<Map>(&op)) return folder.map(*map, type.shape);
+  if (const auto* map = std::get_if<Map>(&op)) return folder.map(builder, *map, type.shape);
   const auto* slice = std::get_if<Slice>(&op);
   if (holds<Reshape, Transpose, Broadcast, Concat>(op) ||
       (slice != nullptr && is_static(slice->start))) {
@@ -172,8 +208,13 @@ std::optional<Dims> fold_dims(const Op& op, const Type& type, const Values& oper
     if (indices) return folder.move(op, type.shape, {folder.positions()[0], *indices});
   }
   const auto* reduce = std::get_if<Reduce>(&op);
-  if (reduce != nullptr && reduce->kind == Reduction::product && product(type.shape) == 1) {
-    return Dims{product(folder.table())};
+  if (reduce != nullptr && reduce->kind != Reduction::mean && product(type.shape) == 1 &&
+      type.dtype != DType::boolean && !folder.table().empty()) {
+    const Map join{combiner(reduce->kind), type.dtype};
+    std::optional<Dim> total = folder.table().front();
+    for (size_t i = 1; total && i < folder.table().size(); ++i)
+      total = apply_to_dims(builder, join, {*total, folder.table()[i]});
+    if (total) return Dims{*total};
   }
   return std::nullopt;
 }
@@ -183,7 +224,7 @@ std::optional<Dims> fold_dims(const Op& op, const Type& type, const Values& oper
 std::optional<Value> fold(Builder& builder, const Op& op, const Type& type,
                           const Values& operands) {
   if (!is_static(type.shape)) return std::nullopt;
-  if (std::optional<Dims> values = fold_dims(op, type, operands)) {
+  if (std::optional<Dims> values = fold_dims(builder, op, type, operands)) {
     return builder.dim_values(type, std::move(*values));
   }
   return fold_numbers(builder, op, type, operands);

@@ -12,12 +12,50 @@ using Kind = Constraint::Kind;
 
 Value emit(const Op& op, const Values& operands) { return operands[0].builder->emit(op, operands); }
 
+/// Adds the operands of a nest of minimums or of maximums.
+void collect_operands(Atom::Kind kind, Dim nest, Dims& operands) {
+  const Atom* atom = nest.as_atom();
+  if (atom == nullptr || atom->kind != kind) return operands.push_back(nest);
+  collect_operands(kind, atom->left, operands);
+  collect_operands(kind, atom->right, operands);
+}
+
+/// The same operands give the same formula in any order.
+Dim nest_operands(Atom::Kind kind, Dims operands) {
+  std::ranges::sort(operands, {}, &Dim::key);
+  operands.erase(std::unique(operands.begin(), operands.end()), operands.end());
+  return std::accumulate(operands.begin() + 1, operands.end(), operands.front(),
+                         [&](Dim nest, Dim next) { return apply(kind, nest, next); });
+}
+
+/// A factor of the size that is a minimum and either 0 or 1, or else 1.
+Dim zero_or_one_factor(Dim size) {
+  for (const Atom* atom : size.terms().front().factors) {
+    const Dim factor = Dim::from_atom(atom);
+    if (atom->kind == Atom::Kind::min && atom->range.high == 1 && size % factor == 0) return factor;
+  }
+  return 1;
+}
+
+/// The larger size, or 0 if either is: max(a, b) * min(a, b, 1). An operand of that form is taken
+/// apart first, so that the formula does not grow as one mask meets layer after layer.
 Dim broadcast_sizes(Dim a, Dim b) {
   if (a == b || b == 1) return a;
   if (a == 1) return b;
   if (a.is_constant() || b.is_constant()) return a.is_constant() ? a : b;
-  // With a size that may be 0, 1 against 0 gives 0.
-  return max(a, b) * min(min(a, b), 1);
+  Dims candidates;
+  Dims zeros{1};
+  for (const Dim size : {a, b}) {
+    const Dim factor = zero_or_one_factor(size);
+    const Dim rest = size / factor;
+    collect_operands(Atom::Kind::max, rest, candidates);
+    collect_operands(Atom::Kind::min, factor, zeros);
+    if (!provably_le(factor, rest)) collect_operands(Atom::Kind::min, rest, zeros);
+  }
+  const Dim largest = nest_operands(Atom::Kind::max, candidates);
+  // A size that is 0 only when the largest is changes nothing.
+  std::erase_if(zeros, [&](Dim size) { return size != 1 && provably_le(min(largest, 1), size); });
+  return largest * nest_operands(Atom::Kind::min, zeros);
 }
 
 /// Declares that one axis has another size, which the constraint makes true.

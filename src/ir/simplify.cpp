@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/tensor.h"
+#include "ir/sizes.h"
 
 namespace burnish::ir {
 namespace {
@@ -51,8 +52,11 @@ Simpler passed_operand(Fn fn, const Values& x) {
     case Fn::pow:
       return literal(x[1]) == 1 ? Simpler(x[0]) : std::nullopt;
     case Fn::relu:
+      if (!is_float(x[0].dtype()) && product(x[0].shape()) == 1 && never_negative(x[0]))
+        return x[0];
       return x[0].node().is(Fn::relu) ? Simpler(x[0]) : std::nullopt;
     case Fn::select: {
+      if (x[1] == x[2]) return x[1];
       const std::optional<double> condition = literal(x[0]);
       return condition ? Simpler(x[*condition != 0 ? 1 : 2]) : std::nullopt;
     }

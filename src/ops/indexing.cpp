@@ -2,11 +2,12 @@
 #include <algorithm>
 
 #include "core/tensor.h"
-#include "ops/onnx_node.h"
+#include "ops/run_time_axes.h"
 
 namespace burnish::ops {
 namespace {
 
+using ir::map;
 using Kind = ir::Constraint::Kind;
 
 /// Counts a negative position from the end, and clamps it to low..high.
@@ -20,31 +21,93 @@ Dim resolve(ir::Builder& builder, Dim position, Dim size, Dim low, Dim high) {
       return position.value() < 0 ? low : high;
     }
   }
-  if (provably_le(position, -1)) return min(max(position + size, low), high);
+  if (assume_not_negative(builder, -1 - position)) return min(max(position + size, low), high);
+  if (assume_not_negative(builder, position)) return min(max(position, low), high);
   const Dim from_end = min(max(-position, 0), 1);
   return min(max(position + from_end * size, low), high);
 }
 
+Value limited(Value x, Dim reach) {
+  ir::Builder& builder = *x.builder;
+  return map(Fn::min, {map(Fn::max, {x, scalar_of(builder, -reach)}), scalar_of(builder, reach)});
+}
+
+/// The axes that an optional input lists, or else the first `count`.
+Values listed_axes(const OnnxNode& node, size_t index, int64_t count) {
+  if (std::optional<Values> given = scalars(node, index, "axes")) return *std::move(given);
+  Values axes;
+  for (int64_t i = 0; i < count; ++i) axes.push_back(scalar_of(node.builder(), i));
+  return axes;
+}
+
+Value slice_by_formulas(Value x, int64_t axis, Dim from, Dim to, int64_t step) {
+  ir::Builder& builder = *x.builder;
+  const Dim size = x.shape()[axis];
+  const Dim high = step > 0 ? size : size - 1;
+  Dim start = resolve(builder, from, size, 0, high);
+  const Dim end = resolve(builder, to, size, step > 0 ? 0 : -1, high);
+  Dim count = max(ceil_div(step > 0 ? end - start : start - end, Dim(std::abs(step))), 0);
+  // The first or last element of an axis broadcasts and squeezes only if its size is plainly 1.
+  if (const Dim usual = ir::unless_empty(count); usual == 1 && count != 1) {
+    builder.require(Kind::at_most, 1, size);
+    start = ir::unless_empty(start);
+    count = usual;
+  }
+  return slice(x, axis, start, count, step);
+}
+
+Value slice_axis(Value x, int64_t axis, const AxisList& axes, Value from, Value to, Value step) {
+  // Further than any axis reaches, yet safe to compute with.
+  constexpr int64_t kFarthest = int64_t{1} << 48U;
+  ir::Builder& builder = *x.builder;
+  step = limited(step, kFarthest);
+  const std::optional<Shape> stride = numbers_of({step});
+  if (stride == Shape{0}) fail("a step is 0");
+  const std::optional<Dim> first = formula_of(from);
+  const std::optional<Dim> last = formula_of(to);
+  if (stride && first && last) return slice_by_formulas(x, axis, *first, *last, stride->front());
+
+  const Dim size = x.shape()[axis];
+  const Value zero = scalar_of(builder, 0);
+  const Value length = scalar_of(builder, size);
+  const Value backward = cast(less(step, zero), DType::int64);
+  const auto position = [&](Value given, Value low) {
+    given = limited(given, kFarthest);
+    const Value counted = select(less(given, zero), given + length, given);
+    return map(Fn::min, {map(Fn::max, {counted, low}), length - backward});
+  };
+  const Value start = position(from, zero);
+  const Value span = position(to, zero - backward) - start;
+  const Value steps = map(Fn::relu, {(span + step - map(Fn::sign, {step})) / step});
+  const Value count = select(map(Fn::equal, {step, zero}), scalar_of(builder, -1), steps);
+  if (!stride) {
+    const Value at = iota(builder, axes.read_size(count, size, size)) * step + start;
+    return builder.emit(ir::Gather{axis}, {x, at});
+  }
+  const Value offset = map(Fn::relu, {start});
+  const int64_t pace = stride->front();
+  const Dim taken = axes.read_size(count, ceil_div(size, std::abs(pace)), size);
+  return slice(x, axis, axes.read_size(offset, pace > 0 ? 0 : max(size - 1, 0), size), taken, pace);
+}
+
 Value strided_slice(const OnnxNode& node) {
   Value x = node.input(0);
-  const Dims starts = node.list(1, "starts").value_or(Dims{});
-  const Dims ends = node.list(2, "ends").value_or(Dims{});
-  const Shape axes = node.axes(3, x.rank()).value_or(ir::axis_range(0, std::ssize(starts)));
-  const Dims steps = node.has_input(4) ? node.dims(4) : Dims(starts.size(), 1);
-  if (ends.size() != starts.size() || axes.size() != starts.size() ||
+  ir::Builder& builder = node.builder();
+  const Value one = scalar_of(builder, 1);
+  const Values starts = scalars(node, 1, "starts").value_or(Values{});
+  const Values ends = scalars(node, 2, "ends").value_or(Values{});
+  const Values listed = listed_axes(node, 3, std::ssize(starts));
+  const Values steps = scalars(node, 4, "steps").value_or(Values(starts.size(), one));
+  if (ends.size() != starts.size() || listed.size() != starts.size() ||
       steps.size() != starts.size()) {
     fail("starts, ends, axes and steps differ in length");
   }
-  for (size_t i = 0; i < axes.size(); ++i) {
-    constexpr int64_t kLongestStep = int64_t{1} << 40U;
-    const Dim size = x.shape()[normalize_axis(axes[i], x.rank())];
-    const int64_t step = std::clamp(steps[i].value(), -kLongestStep, kLongestStep);
-    if (step == 0) fail("a step is 0");
-    const Dim high = step > 0 ? size : size - 1;
-    const Dim start = resolve(node.builder(), starts[i], size, 0, high);
-    const Dim end = resolve(node.builder(), ends[i], size, step > 0 ? 0 : -1, high);
-    const Dim span = step > 0 ? end - start : start - end;
-    x = slice(x, axes[i], start, max(ceil_div(span, Dim(std::abs(step))), 0), step);
+  const AxisList axes(builder, listed, x.rank());
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    if (formula_of(axes.contains(i)) == Dim(0)) continue;
+    x = slice_axis(x, i, axes, axes.entry_for(i, starts, scalar_of(builder, 0)),
+                   axes.entry_for(i, ends, scalar_of(builder, x.shape()[i])),
+                   axes.entry_for(i, steps, one));
   }
   return x;
 }
@@ -53,12 +116,15 @@ Outputs split(const OnnxNode& node) {
   const Value x = node.input(0);
   const int64_t axis = node.axis(0, x.rank());
   const Dim total = x.shape()[axis];
-  Dims sizes = node.list(1, "split").value_or(Dims{});
-  if (sizes.empty()) {
-    const auto count = static_cast<int64_t>(node.output_count());
-    sizes.assign(count, ceil_div(total, Dim(count)));
-    sizes.back() = total - sizes[0] * (count - 1);
-  }
+  const auto count = static_cast<int64_t>(node.output_count());
+  if (node.integer("num_outputs", count) != count)
+    fail("num_outputs is {}, but it has {} outputs", node.integer("num_outputs", 0), count);
+  const Values given = scalars(node, 1, "split").value_or(Values{});
+  if (!given.empty() && std::ssize(given) != count)
+    fail("it has {} sizes for {} outputs", given.size(), count);
+  Dims sizes(count, given.empty() ? ceil_div(total, Dim(count)) : total / count);
+  sizes.back() = total - sizes[0] * (count - 1);
+  for (size_t i = 0; i < given.size(); ++i) sizes[i] = node.builder().read_size(given[i], sizes[i]);
   Values parts;
   Dim start = 0;
   for (const Dim size : sizes) {
@@ -73,6 +139,7 @@ Outputs split(const OnnxNode& node) {
 /// Pads by picking, for each position outside the tensor, the element that the mode names.
 Value pad_by_picking(Value x, int64_t axis, Dim before, Dim after, const std::string& mode) {
   const Dim size = x.shape()[axis];
+  x.builder->require(Kind::at_most, min(before + after, 1), size);
   Value at = iota(*x.builder, before + size + after);
   const auto number = [&](Dim value) { return size_value(at, value); };
   at = at - number(before);
@@ -92,16 +159,25 @@ Value pad_by_picking(Value x, int64_t axis, Dim before, Dim after, const std::st
 
 Value pad(const OnnxNode& node) {
   Value x = node.input(0);
-  const Dims amounts = node.list(1, "pads").value_or(Dims{});
-  const Shape axes = node.axes(3, x.rank()).value_or(ir::axis_range(0, x.rank()));
-  if (amounts.size() != 2 * axes.size())
-    fail("it has {} pads for {} axes", amounts.size(), axes.size());
-  ir::Pad op{Dims(x.rank(), 0), Dims(x.rank(), 0)};
-  for (size_t i = 0; i < axes.size(); ++i) {
-    op.before[axes[i]] = amounts[i];
-    op.after[axes[i]] = amounts[i + axes.size()];
-    node.builder().require(Kind::at_most, 0,
-                           x.shape()[axes[i]] + amounts[i] + amounts[i + axes.size()]);
+  ir::Builder& builder = node.builder();
+  const Values amounts =
+      scalars(node, 1, node.opset() < 2 ? "paddings" : "pads").value_or(Values{});
+  const Values listed = listed_axes(node, 3, x.rank());
+  if (amounts.size() != 2 * listed.size())
+    fail("it has {} pads for {} axes", amounts.size(), listed.size());
+  const AxisList axes(builder, listed, x.rank());
+  const Value none = scalar_of(builder, 0);
+  const auto middle = amounts.begin() + std::ssize(listed);
+  ir::Pad op;
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    const Dim size = x.shape()[i];
+    const Value before = axes.entry_for(i, {amounts.begin(), middle}, none);
+    const Value after = axes.entry_for(i, {middle, amounts.end()}, none);
+    const Value padded = scalar_of(builder, size) + before + after;
+    const Dim total = axes.read_size(padded, estimate(padded).value_or(size));
+    builder.require(Kind::at_most, 0, total);
+    op.before.push_back(read_integer(before));
+    op.after.push_back(total - size - op.before.back());
   }
   const std::string mode = node.text("mode", "constant");
   if (mode == "constant") {
@@ -110,7 +186,7 @@ Value pad(const OnnxNode& node) {
                              : node.builder().scalar(node.real("value", 0), x.dtype());
     return node.builder().emit(op, {x, fill});
   }
-  for (const int64_t axis : axes) {
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
     // Cropping comes first, so the mode sees only what is left.
     const Dim front = max(-op.before[axis], 0);
     const Dim back = max(-op.after[axis], 0);
@@ -172,8 +248,8 @@ Value gather_nd(const OnnxNode& node) {
       normalize_axis(node.integer("batch_dims", 0), std::min(data.rank(), indices.rank()));
   const Dims shape(indices.shape().begin(), indices.shape().end() - 1);
   const int64_t depth = indices.shape().back().value();
-  if (batch + depth > data.rank())
-    fail("it indexes {} axes of rank {}", batch + depth, data.rank());
+  if (depth == 0 || batch + depth > data.rank())
+    fail("it indexes {} axes of rank {}, after {} batch axes", depth, data.rank(), batch);
   Values operands{data};
   for (int64_t i = 0; i < batch; ++i) operands.push_back(positions(data, shape, i));
   for (int64_t i = 0; i < depth; ++i) {
@@ -182,24 +258,63 @@ Value gather_nd(const OnnxNode& node) {
   return node.builder().emit(ir::Gather{0}, operands);
 }
 
+Value one_hot(const OnnxNode& node) {
+  constexpr int64_t kTypicalDepth = 16;
+  ir::Builder& builder = node.builder();
+  const Value values = reshape(node.input(2), {2});
+  const Dim depth = builder.read_size(node.input(1), kTypicalDepth);
+  Dims shape = node.input(0).shape();
+  const int64_t rank = std::ssize(shape) + 1;
+  const int64_t axis = node.axis(-1, rank);
+  shape.insert(shape.begin() + axis, 1);
+  Value index = cast(reshape(node.input(0), shape), DType::int64);
+  // Before opset 11, a negative index is out of range.
+  if (node.opset() >= 11)
+    index = select(less(index, literal(index, 0)), index + scalar_of(builder, depth), index);
+  const Value hot = map(Fn::equal, {index, along_axis(iota(builder, depth), axis, rank)});
+  return select(hot, slice(values, 0, 1, 1), slice(values, 0, 0, 1));
+}
+
+Value reverse_sequence(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const int64_t time = node.integer("time_axis", 0);
+  const int64_t batch = node.integer("batch_axis", 1);
+  if (x.rank() < 2 || std::min(time, batch) != 0 || std::max(time, batch) != 1)
+    fail("time_axis and batch_axis must be 0 and 1, of a tensor that has both");
+  const Dims shape{x.shape()[0], x.shape()[1]};
+  const Value lengths =
+      along_axis(reshape(cast(node.input(1), DType::int64), {shape[batch]}), batch, 2);
+  const Value step = positions(x, shape, time);
+  Values operands{x, positions(x, shape, 0), positions(x, shape, 1)};
+  operands[1 + time] = select(less(step, lengths), lengths - step - 1, step);
+  return node.builder().emit(ir::Gather{0}, operands);
+}
+
 Value triangle(const OnnxNode& node) {
   const Value x = node.input(0);
   const Dim rows = x.shape()[normalize_axis(-2, x.rank())];
   Value diagonal = along_axis(iota(node.builder(), rows), 0, 2);
-  if (node.has_input(1)) diagonal = diagonal + reshape(node.input(1), {});
+  // A diagonal outside the matrix is as good as any further one, which could overflow.
+  if (node.has_input(1))
+    diagonal = diagonal + limited(elements_of(reshape(node.input(1), {}))[0], int64_t{1} << 48U);
   const Value column = iota(node.builder(), x.shape().back());
   const Value kept = map(Fn::less_equal, node.flag("upper", true) ? Values{diagonal, column}
                                                                   : Values{column, diagonal});
-  return select(kept, x, literal(x, 0));
+  return select(kept, x, node.builder().scalar(0, x.dtype()));
 }
 
 }  // namespace
 
 OperatorTable indexing_operators() {
   return {
-      {"Gather", gather},       {"GatherElements", gather_elements},
-      {"GatherND", gather_nd},  {"Pad", pad},
-      {"Slice", strided_slice}, {"Split", split},
+      {"Gather", gather},
+      {"GatherElements", gather_elements},
+      {"GatherND", gather_nd},
+      {"OneHot", one_hot},
+      {"Pad", pad},
+      {"ReverseSequence", reverse_sequence},
+      {"Slice", strided_slice},
+      {"Split", split},
       {"Trilu", triangle},
   };
 }

@@ -1,18 +1,18 @@
 #include "ops/onnx_node.h"
 
+#include <algorithm>
+
+#include "ir/sizes.h"
+
 namespace burnish::ops {
 namespace {
 
-Values elements_of(Value list) {
-  const Dim count = product(list.shape());
-  if (!count.is_constant()) {
-    fail<UnsupportedError>("a list of sizes or axes must have a fixed length, not {}",
-                           to_string(count));
-  }
-  const Value flat = cast(reshape(list, {count}), DType::int64);
-  Values elements;
-  for (int64_t i = 0; i < count.value(); ++i) elements.push_back(slice(flat, 0, i, 1));
-  return elements;
+/// What to tune for where data sets a size: a long axis if it is the only such one in its list.
+Dim typical_size(Value element, const Values& list) {
+  constexpr int64_t kAlone = 128;
+  constexpr int64_t kOneOfSeveral = 4;
+  const auto unknown = std::ranges::count_if(list, [](Value each) { return !estimate(each); });
+  return estimate(element).value_or(unknown == 1 ? kAlone : kOneOfSeveral);
 }
 
 }  // namespace
@@ -32,18 +32,18 @@ Values OnnxNode::inputs() const {
 Dims OnnxNode::dims(size_t index) const {
   if (std::optional<Dims> known = ir::dims_of(input(index))) return *std::move(known);
   Dims values;
-  for (const Value element : elements_of(input(index))) {
-    const Dim above = builder_.read_size(map(Fn::relu, {element}));
-    values.push_back(above - builder_.read_size(map(Fn::relu, {map(Fn::neg, {element})}), 0));
-  }
+  for (const Value element : elements_of(input(index)))
+    values.push_back(read_integer(element, estimate(element).value_or(1)));
   return values;
 }
 
 Dims OnnxNode::sizes(size_t index) const {
-  if (std::optional<Dims> known = ir::dims_of(input(index))) return *std::move(known);
+  const Values elements = elements_of(input(index));
   Dims values;
-  for (const Value element : elements_of(input(index)))
-    values.push_back(builder_.read_size(element));
+  for (const Value element : elements) {
+    values.push_back(
+        builder_.read_size(element, formula_of(element) ? 1 : typical_size(element, elements)));
+  }
   return values;
 }
 
@@ -61,6 +61,7 @@ std::optional<Dims> OnnxNode::list(size_t index, std::string_view attribute) con
 std::optional<Shape> OnnxNode::axes(size_t index, int64_t rank) const {
   const std::optional<Dims> given = list(index, "axes");
   if (!given) return std::nullopt;
+  if (!ir::is_static(*given)) fail<UnsupportedError>("its axes must be constants");
   Shape result;
   for (const Dim axis : *given) result.push_back(normalize_axis(axis.value(), rank));
   return result;
