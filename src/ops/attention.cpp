@@ -1,7 +1,5 @@
-// Attention.
-#include <cmath>
-
-#include "ops/onnx_node.h"
+// The standard attention operators, and rotary embeddings.
+#include "ops/attend.h"
 
 namespace burnish::ops {
 namespace {
@@ -9,63 +7,116 @@ namespace {
 using ir::map;
 using Kind = ir::Constraint::Kind;
 
-/// [batch, length, heads * width] as [batch, heads, length, width].
-Value split_heads(const OnnxNode& node, size_t index, std::string_view heads) {
+Value heads_of(const OnnxNode& node, size_t index, std::string_view attribute) {
   const Value x = node.input(index);
-  if (x.rank() == 4) return x;
-  if (x.rank() != 3)
+  if (x.rank() != 3 && x.rank() != 4)
     fail("input {} has the shape {}, not rank 3 or 4", index, to_string(x.shape()));
-  const int64_t count = node.attribute<int64_t>(heads);
-  return transpose(reshape(x, {x.shape()[0], x.shape()[1], count, x.shape()[2] / count}),
-                   {0, 2, 1, 3});
+  return x.rank() == 4 ? x : split_heads(x, head_count(node, attribute));
 }
 
-/// Gives the axes other names, which constraints make true.
-Value with_shape(Value x, const Dims& shape) {
-  for (size_t i = 0; i < shape.size(); ++i) x.builder->require(Kind::equal, x.shape()[i], shape[i]);
-  return reshape(x, shape);
+/// Softmax is never narrower than float32, so only a demand for float64 changes anything.
+Value at_softmax_precision(const OnnxNode& node, Value x) {
+  const bool is_double = node.has("softmax_precision") &&
+                         require_dtype(node.integer("softmax_precision", 0)) == DType::float64;
+  return is_double ? cast(x, DType::float64) : x;
 }
 
-Value attention(const OnnxNode& node) {
-  if (node.has_input(4) || node.has_input(6) || node.real("softcap", 0) != 0 ||
-      node.integer("left_window_size", -1) != -1 || node.integer("right_window_size", -1) != -1) {
-    fail<UnsupportedError>(
-        "a key-value cache, valid lengths, windows and softcap are not supported");
+/// A mask with too few keys hides the rest. Before opset 24, a single column broadcasts instead.
+void apply_mask(const OnnxNode& node, Attender& attender) {
+  Value mask = node.input(3);
+  const bool is_boolean = mask.dtype() == DType::boolean;
+  if (!is_boolean && !is_float(mask.dtype())) mask = cast(mask, DType::float32);
+  if (mask.rank() > 0 && (node.opset() >= 24 || mask.shape().back().range().low > 1)) {
+    const Dim keys = attender.score_shape()[3];
+    node.builder().require(Kind::at_most, mask.shape().back(), keys);
+    ir::Pad pad{Dims(mask.rank(), 0), Dims(mask.rank(), 0)};
+    pad.after.back() = keys - mask.shape().back();
+    const Value hidden = node.builder().scalar(is_boolean ? 0 : -INFINITY, mask.dtype());
+    mask = node.builder().emit(pad, {mask, hidden});
   }
-  const Value q = split_heads(node, 0, "q_num_heads");
-  Value k = split_heads(node, 1, "kv_num_heads");
-  Value v = split_heads(node, 2, "kv_num_heads");
-  k = with_shape(k, {q.shape()[0], k.shape()[1].value(), k.shape()[2], q.shape()[3].value()});
-  v = with_shape(v, {q.shape()[0], k.shape()[1], k.shape()[2], v.shape()[3].value()});
-  Values operands{q, k, cast(v, q.dtype())};
-  const Dims scores{q.shape()[0], q.shape()[1], q.shape()[2], k.shape()[2]};
-  Value bias = literal(q, 0);
-  const auto keep = [&](Value allowed) { bias = select(allowed, bias, literal(q, -INFINITY)); };
-  if (node.has_input(3)) {
-    const Value given = node.input(3);
-    if (given.dtype() == DType::boolean) {
-      keep(given);
-    } else {
-      bias = cast(given, bias.dtype());
-    }
-    // A mask with too few keys hides the rest.
-    if (Dims after(bias.rank(), 0); bias.rank() > 0 && bias.shape().back() != 1) {
-      node.builder().require(Kind::at_most, bias.shape().back(), scores[3]);
-      after.back() = scores[3] - bias.shape().back();
-      bias =
-          node.builder().emit(ir::Pad{Dims(bias.rank(), 0), after}, {bias, literal(q, -INFINITY)});
-    }
+  if (is_boolean) {
+    attender.keep(mask);
+  } else {
+    attender.add_bias(mask);
   }
-  if (node.flag("is_causal")) {
-    keep(map(Fn::less_equal,
-             {iota(node.builder(), scores[3]), along_axis(iota(node.builder(), scores[2]), 0, 2)}));
+  attender.zero_masked_rows();
+}
+
+/// Causality, windows and valid lengths.
+void apply_positions(const OnnxNode& node, Attender& attender, Dim past) {
+  const Value key = attender.key_positions();
+  Value query = attender.query_positions(past);
+  if (node.has_input(6)) {
+    const Dims shape = attender.score_shape();
+    const Value valid = along_axis(with_shape(node.input(6), {shape[0]}, "nonpad_kv_seqlen"), 0, 4);
+    query = attender.query_positions(-shape[2]) + valid;
+    attender.keep(less(key, valid));
+    attender.zero_masked_rows();
   }
-  if (node.has_input(3) || node.flag("is_causal")) operands.push_back(broadcast(bias, scores));
-  const double scale =
-      node.has("scale") ? node.real("scale", 1) : 1 / std::sqrt(q.shape()[3].value());
-  const Value y = node.builder().emit(ir::Attention{scale, true}, operands);
-  if (node.input(0).rank() == 4) return y;
-  return reshape(transpose(y, {0, 2, 1, 3}), {scores[0], scores[2], scores[1] * y.shape()[3]});
+  if (node.flag("is_causal")) attender.keep(map(Fn::less_equal, {key, query}));
+  for (const auto& [name, distance] :
+       {std::pair{"left_window_size", query - key}, {"right_window_size", key - query}}) {
+    const int64_t reach = node.integer(name, -1);
+    if (reach < -1) fail("\"{}\" is {}, but must be -1 or more", name, reach);
+    if (reach == -1) continue;
+    attender.keep(map(Fn::less_equal, {distance, size_value(distance, reach)}));
+    attender.zero_masked_rows();
+  }
+}
+
+Value stage_of(const Attender& attender, int64_t mode) {
+  switch (mode) {
+    case 0:
+      return attender.products();
+    case 1:
+      return attender.capped();
+    case 2:
+      return attender.scores();
+    case 3:
+      return attender.weights();
+    default:
+      fail("\"qk_matmul_output_mode\" is {}, but must be 0 to 3", mode);
+  }
+}
+
+Outputs attention(const OnnxNode& node) {
+  if (node.has_input(4) != node.has_input(5)) fail("it needs both past_key and past_value");
+  if (node.has_input(4) && node.has_input(6)) fail("nonpad_kv_seqlen cannot go with a past");
+  const Value q = heads_of(node, 0, "q_num_heads");
+  Value k = heads_of(node, 1, "kv_num_heads");
+  Value v = heads_of(node, 2, "kv_num_heads");
+  const Dim fresh = k.shape()[2];
+  if (node.has_input(4)) {
+    k = after_past(node.input(4), k);
+    v = after_past(node.input(5), v);
+  }
+  Attender attender(at_softmax_precision(node, q), k, v, given_scale(node));
+  attender.set_softcap(std::max(node.real("softcap", 0), 0.0));
+  if (node.has_input(3)) apply_mask(node, attender);
+  apply_positions(node, attender, k.shape()[2] - fresh);
+  const Value y = cast(attender.result(), q.dtype());
+  Values outputs{node.input(0).rank() == 4 ? y : merge_heads(y), k, v};
+  if (node.has_output(3)) {
+    outputs.push_back(
+        cast(stage_of(attender, node.integer("qk_matmul_output_mode", 0)), q.dtype()));
+  }
+  return outputs;
+}
+
+Value rotary_embedding(const OnnxNode& node) {
+  const Value x = heads_of(node, 0, "num_heads");
+  const int64_t given = node.integer("rotary_embedding_dim", 0);
+  const Dim turned = given == 0 ? x.shape()[3] : Dim(given);
+  if (given < 0 || turned % 2 == 1) fail("it cannot turn {} values in pairs", to_string(turned));
+  const auto angles = [&](size_t index) {
+    const Value all =
+        node.has_input(3) ? look_up(node.input(index), node.input(3)) : node.input(index);
+    const Value ranked = with_rank(all, 3);
+    return with_shape(ranked, {ranked.shape()[0], ranked.shape()[1], turned / 2},
+                      "the table of angles");
+  };
+  const Value y = rotate(x, angles(1), angles(2), node.flag("interleaved"));
+  return node.input(0).rank() == 4 ? y : reshape(merge_heads(y), node.input(0).shape());
 }
 
 }  // namespace
@@ -73,6 +124,7 @@ Value attention(const OnnxNode& node) {
 OperatorTable attention_operators() {
   return {
       {"Attention", attention},
+      {"RotaryEmbedding", rotary_embedding},
   };
 }
 

@@ -5,9 +5,12 @@ namespace burnish::ops {
 
 OperatorTable attention_operators();
 OperatorTable convolution_operators();
+OperatorTable einsum_operators();
 OperatorTable elementwise_operators();
+OperatorTable fused_layers_operators();
 OperatorTable indexing_operators();
 OperatorTable linear_operators();
+OperatorTable microsoft_attention_operators();
 OperatorTable normalization_operators();
 OperatorTable pooling_operators();
 OperatorTable reduction_operators();
@@ -22,9 +25,12 @@ const OperatorTable& operator_table() {
     OperatorTable all;
     all.merge(attention_operators());
     all.merge(convolution_operators());
+    all.merge(einsum_operators());
     all.merge(elementwise_operators());
+    all.merge(fused_layers_operators());
     all.merge(indexing_operators());
     all.merge(linear_operators());
+    all.merge(microsoft_attention_operators());
     all.merge(normalization_operators());
     all.merge(pooling_operators());
     all.merge(reduction_operators());
