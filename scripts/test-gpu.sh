@@ -35,8 +35,8 @@ cpp_tests=("$prefix/bin/burnish_tests" '--gtest_filter=*cuda*:*Cuda*' --gtest_br
 for name in ${STEPS:-cpp python full-size sanitizer}; do
   case $name in
     cpp) step "C++ tests" "${cpp_tests[@]}" ;;
-    python) step "Python tests" "$python" -m pytest -qs -m 'gpu and not full_size' "$@" ;;
-    full-size) step "Full-size models" "$python" -m pytest -qs -m 'gpu and full_size' "$@" ;;
+    python) step "Python tests" "$python" -m pytest tests/python -qs -m 'gpu and not full_size' "$@" ;;
+    full-size) step "Full-size models" "$python" -m pytest tests/python -qs -m 'gpu and full_size' "$@" ;;
     sanitizer)
       # The tuner and the error tests expect some driver calls to fail.
       for tool in ${SANITIZER_TOOLS:-memcheck}; do
