@@ -63,10 +63,28 @@ std::vector<int64_t> match_layers(const Graph& graph, const PrecisionPolicy& pol
   return entries;
 }
 
+/// For each node, whether it is part of the arithmetic that makes an index from floats. FP16 cannot
+/// tell pixel 1000.2 from pixel 1000.
+std::vector<bool> find_coordinates(const Graph& graph) {
+  std::vector<bool> found(graph.nodes.size());
+  for (size_t id = found.size(); id-- > 0;) {
+    const Node& node = graph.nodes[id];
+    const bool makes_index = node.is(Fn::cast) && node.type.dtype == DType::int64;
+    if (!makes_index && !(found[id] && (node.is<Map, Concat>() || is_view(node)))) continue;
+    for (const NodeId operand : node.inputs) {
+      if (is_float(graph[operand].type.dtype)) found[operand] = true;
+    }
+  }
+  return found;
+}
+
 class Assigner {
  public:
   Assigner(const Graph& graph, const PrecisionPolicy& policy, const Reporter& reporter)
-      : policy_(policy), reporter_(reporter), entries_(match_layers(graph, policy)) {}
+      : policy_(policy),
+        reporter_(reporter),
+        entries_(match_layers(graph, policy)),
+        coordinates_(find_coordinates(graph)) {}
 
   std::optional<Value> replace(Rewriter& rewriter, NodeId id) {
     const Graph& graph = rewriter.old();
@@ -95,7 +113,7 @@ class Assigner {
       // The model's own casts say where it may be narrow and where it must be wide.
       std::get<Map>(op).dtype = is_half(node.type.dtype) ? wanted : DType::float32;
     } else if (auto* function = std::get_if<Map>(&op)) {
-      function->dtype = retype_map(function->fn, x, wanted);
+      function->dtype = coordinates_[id] ? DType::float32 : retype_map(function->fn, x, wanted);
     } else if (!is_view(node)) {
       convert_operands(node, x, follower_type(node, x, wanted));
     }
@@ -232,6 +250,7 @@ class Assigner {
   const PrecisionPolicy& policy_;
   const Reporter& reporter_;
   std::vector<int64_t> entries_;
+  std::vector<bool> coordinates_;
   std::map<const Weight*, double> magnitudes_;
 };
 
