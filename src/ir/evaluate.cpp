@@ -321,14 +321,17 @@ class Evaluator {
     return generate([&](Shape at) {
       const int64_t filter = at[1];
       at[1] = filter / (shape_[1] / op.groups) * channels;
-      double sum = 0;
+      Scalar sum;
       for_each_position(op.sliding.size, [&](const Shape& offset, int64_t t) {
         const int64_t found = tap(op.sliding, before, at, offset);
         for (int64_t c = 0; found >= 0 && c < channels; ++c) {
-          sum += real(in_[0], found + c * plane) * real(in_[1], (filter * channels + c) * taps + t);
+          const Scalar x = element(in_[0], found + c * plane);
+          const Scalar w = element(in_[1], (filter * channels + c) * taps + t);
+          sum.real += x.real * w.real;
+          sum.integer = static_cast<std::int32_t>(sum.integer + x.integer * w.integer);
         }
       });
-      return Scalar{.real = sum};
+      return sum;
     });
   }
 

@@ -198,7 +198,8 @@ class TypeRules {
   Type operator()(const Conv& op) const {
     const Type& x = first(2);
     const Type& w = operands_[1];
-    require(is_float(x.dtype) && x.dtype == w.dtype, "float operands of one type");
+    require((is_float(x.dtype) || x.dtype == DType::int32) && x.dtype == w.dtype,
+            "float or int32 operands of one type");
     require(x.shape.size() == op.sliding.rank() + 2 && w.rank() == x.rank() &&
                 Dims(w.shape.begin() + 2, w.shape.end()) == to_dims(op.sliding.size),
             "[n, c, spatial] and [m, c / groups, kernel]");

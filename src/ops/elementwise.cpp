@@ -1,20 +1,43 @@
 // Arithmetic, comparisons and activations.
 #include <numbers>
 
-#include "core/tensor.h"
-#include "ops/onnx_node.h"
+#include "ops/conversion.h"
 
 namespace burnish::ops {
 namespace {
 
 using ir::map;
 
+/// Before opset 7, it could name the axis of the first operand at which it starts.
+Value second_operand(const OnnxNode& node) {
+  const Value a = node.input(0);
+  const Value b = node.input(1);
+  if (!node.flag("broadcast") || !node.has("axis")) return b;
+  const int64_t trailing = a.rank() - node.axis(0, a.rank()) - b.rank();
+  if (trailing < 0) {
+    fail("{} does not fit into {} from that axis", to_string(b.shape()), to_string(a.shape()));
+  }
+  Dims shape = b.shape();
+  shape.insert(shape.end(), trailing, 1);
+  return reshape(b, shape);
+}
+
+Value as_real(Value x) {
+  if (is_float(x.dtype())) return x;
+  return cast(x, is_narrow(x.dtype()) ? DType::float32 : DType::float64);
+}
+
 Importer direct(Fn fn) {
-  return [fn](const OnnxNode& node) { return map(fn, node.inputs()); };
+  return [fn](const OnnxNode& node) {
+    Values x = node.inputs();
+    if (std::ssize(x) != info(fn).arity) fail("it has {} inputs, not {}", x.size(), info(fn).arity);
+    if (x.size() == 2) x[1] = second_operand(node);
+    return map(fn, x);
+  };
 }
 
 Importer swapped(Fn fn) {
-  return [fn](const OnnxNode& node) { return map(fn, {node.input(1), node.input(0)}); };
+  return [fn](const OnnxNode& node) { return map(fn, {second_operand(node), node.input(0)}); };
 }
 
 Value accumulate(Fn fn, const OnnxNode& node) {
@@ -40,9 +63,9 @@ Value reciprocal(const OnnxNode& node) {
 
 Value power(const OnnxNode& node) {
   const Value base = node.input(0);
-  const Value exponent = node.input(1);
-  const DType dtype =
-      !is_float(base.dtype()) && is_float(exponent.dtype()) ? DType::float64 : base.dtype();
+  const Value exponent = second_operand(node);
+  DType dtype = base.dtype();
+  if (!is_float(dtype)) dtype = is_float(exponent.dtype()) ? DType::float64 : DType::int64;
   return cast(map(Fn::pow, {cast(base, dtype), cast(exponent, compute_type(dtype))}), base.dtype());
 }
 
@@ -60,7 +83,7 @@ Value modulo(const OnnxNode& node) {
 }
 
 Value is_infinite(const OnnxNode& node) {
-  const Value x = node.input(0);
+  const Value x = as_real(node.input(0));
   Value result = broadcast(node.builder().scalar(0, DType::boolean), x.shape());
   for (const auto& [name, limit] :
        {std::pair{"detect_positive", INFINITY}, {"detect_negative", -INFINITY}}) {
@@ -71,7 +94,7 @@ Value is_infinite(const OnnxNode& node) {
 }
 
 Value exclusive_or(const OnnxNode& node) {
-  return map(Fn::logical_not, {map(Fn::equal, node.inputs())});
+  return map(Fn::logical_not, {map(Fn::equal, {node.input(0), second_operand(node)})});
 }
 
 Value clip(const OnnxNode& node) {
@@ -94,7 +117,11 @@ Value leaky_relu(const OnnxNode& node) {
 }
 
 Value prelu(const OnnxNode& node) {
-  return where_negative(node.input(0), node.input(0) * node.input(1));
+  const Value x = node.input(0);
+  Value slope = node.input(1);
+  // Before opset 7, a vector of slopes runs along the channels.
+  if (node.opset() < 7 && slope.rank() == 1 && x.rank() > 2) slope = along_axis(slope, 1, x.rank());
+  return where_negative(x, x * slope);
 }
 
 Value exponential_linear(Value x, double alpha, double input_scale = 1) {
@@ -144,26 +171,32 @@ Value softsign(const OnnxNode& node) {
 
 Value gelu(const OnnxNode& node) {
   const Value x = node.input(0);
-  if (node.text("approximate", "none") != "tanh") {
+  const std::string approximation = node.text("approximate", "none");
+  if (approximation == "none") {
     return x * (map(Fn::erf, {x * (1 / std::numbers::sqrt2)}) * 0.5 + 0.5);
   }
+  if (approximation != "tanh") fail("its approximation is \"{}\"; use none or tanh", approximation);
   // The cube overflows a 16-bit float.
-  const Value wide = cast(x, compute_type(x.dtype()));
+  const Value wide = computable(x);
   const Value inner = wide * (wide * wide * 0.044715 + 1) * std::sqrt(2 / std::numbers::pi);
   return x * (map(Fn::tanh, {inner}) * 0.5 + 0.5);
 }
 
-Outputs dropout(const OnnxNode& node) {
-  if (node.has_input(2) && to_integers(node.constant(2)) != Shape{0}) {
-    fail<UnsupportedError>("it is in training mode; call model.eval() before exporting");
-  }
+/// The attributes are real numbers even if `x` holds integers.
+Value shrink(const OnnxNode& node) {
   const Value x = node.input(0);
-  const DType mask_type = node.opset() < 10 ? x.dtype() : DType::boolean;
-  return Values{x, broadcast(node.builder().scalar(1, mask_type), x.shape())};
+  const Value real = as_real(x);
+  const double limit = node.real("lambd", 0.5);
+  const double bias = node.real("bias", 0);
+  const auto plus = [&](double step) {
+    return step == std::trunc(step) ? x + step : cast(real + step, x.dtype());
+  };
+  return select(less(real, literal(real, -limit)), plus(bias),
+                select(less(literal(real, limit), real), plus(-bias), literal(x, 0)));
 }
 
-Value cast_to(const OnnxNode& node) {
-  return cast(node.input(0), require_dtype(node.attribute<int64_t>("to")));
+Value error_function(const OnnxNode& node) {
+  return cast(map(Fn::erf, {as_real(node.input(0))}), node.input(0).dtype());
 }
 
 }  // namespace
@@ -179,19 +212,17 @@ OperatorTable elementwise_operators() {
       {"Asinh", direct(Fn::asinh)},
       {"Atan", direct(Fn::atan)},
       {"Atanh", direct(Fn::atanh)},
-      {"Cast", cast_to},
-      {"CastLike", [](const OnnxNode& node) { return cast(node.input(0), node.input(1).dtype()); }},
       {"Ceil", direct(Fn::ceil)},
       {"Celu", celu},
       {"Clip", clip},
       {"Cos", direct(Fn::cos)},
       {"Cosh", direct(Fn::cosh)},
       {"Div", direct(Fn::div)},
-      {"Dropout", dropout},
       {"Elu", elu},
       {"Equal", direct(Fn::equal)},
-      {"Erf", direct(Fn::erf)},
+      {"Erf", error_function},
       {"Exp", direct(Fn::exp)},
+      {"Expm1", direct(Fn::expm1)},
       {"Floor", direct(Fn::floor)},
       {"Gelu", gelu},
       {"Greater", swapped(Fn::less)},
@@ -200,11 +231,12 @@ OperatorTable elementwise_operators() {
       {"HardSwish", hard_swish},
       {"Identity", [](const OnnxNode& node) { return node.input(0); }},
       {"IsInf", is_infinite},
-      {"IsNaN", direct(Fn::is_nan)},
+      {"IsNaN", [](const OnnxNode& node) { return map(Fn::is_nan, {as_real(node.input(0))}); }},
       {"LeakyRelu", leaky_relu},
       {"Less", direct(Fn::less)},
       {"LessOrEqual", direct(Fn::less_equal)},
       {"Log", direct(Fn::log)},
+      {"Log1p", direct(Fn::log1p)},
       {"Max", variadic(Fn::max)},
       {"Mean", mean},
       {"Min", variadic(Fn::min)},
@@ -220,6 +252,7 @@ OperatorTable elementwise_operators() {
       {"Relu", direct(Fn::relu)},
       {"Round", direct(Fn::round)},
       {"Selu", selu},
+      {"Shrink", shrink},
       {"Sigmoid", direct(Fn::sigmoid)},
       {"Sign", direct(Fn::sign)},
       {"Sin", direct(Fn::sin)},

@@ -4,6 +4,7 @@
 namespace burnish::ops {
 
 OperatorTable attention_operators();
+OperatorTable conversion_operators();
 OperatorTable convolution_operators();
 OperatorTable einsum_operators();
 OperatorTable elementwise_operators();
@@ -12,7 +13,10 @@ OperatorTable indexing_operators();
 OperatorTable linear_operators();
 OperatorTable microsoft_attention_operators();
 OperatorTable normalization_operators();
+OperatorTable packing_operators();
 OperatorTable pooling_operators();
+OperatorTable quantization_operators();
+OperatorTable random_operators();
 OperatorTable reduction_operators();
 OperatorTable resize_operators();
 OperatorTable sampling_operators();
@@ -24,6 +28,7 @@ const OperatorTable& operator_table() {
   static const OperatorTable table = [] {
     OperatorTable all;
     all.merge(attention_operators());
+    all.merge(conversion_operators());
     all.merge(convolution_operators());
     all.merge(einsum_operators());
     all.merge(elementwise_operators());
@@ -32,7 +37,10 @@ const OperatorTable& operator_table() {
     all.merge(linear_operators());
     all.merge(microsoft_attention_operators());
     all.merge(normalization_operators());
+    all.merge(packing_operators());
     all.merge(pooling_operators());
+    all.merge(quantization_operators());
+    all.merge(random_operators());
     all.merge(reduction_operators());
     all.merge(resize_operators());
     all.merge(sampling_operators());

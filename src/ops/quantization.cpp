@@ -1,0 +1,227 @@
+// Linear quantization, and the products of quantized tensors.
+#include "core/narrow.h"
+#include "ops/conversion.h"
+
+namespace burnish::ops {
+namespace {
+
+using Kind = ir::Constraint::Kind;
+
+Value as_float(Value x) { return cast(x, DType::float32); }
+
+/// Lines a tensor up with its scales and zero points: one for the whole, one for each position on
+/// an axis, or one for each block of positions. Blocks get an axis of their own.
+class Granularity {
+ public:
+  explicit Granularity(const OnnxNode& node) : shape_(node.input(0).shape()) {
+    const Value scale = node.input(1);
+    const int64_t block = node.integer("block_size", 0);
+    if (block < 0) fail("its block_size is {}, which is negative", block);
+    if (product(scale.shape()) == 1) return;
+    axis_ = shape_.size() == 1 ? 0 : node.axis(1, std::ssize(shape_));
+    if (scale.rank() != (block > 0 ? std::ssize(shape_) : 1)) {
+      fail(
+          "the scale's shape {} does not fit {}; give one value, a vector along the axis, or a "
+          "block_size and a scale of the same rank",
+          to_string(scale.shape()), to_string(shape_));
+    }
+    if (block == 0) return;
+    blocks_ = shape_;
+    blocks_[axis_] = ceil_div(shape_[axis_], Dim(block));
+    block_ = blocks_[axis_] == 1 ? shape_[axis_] : Dim(block);
+  }
+
+  Value parameter(Value given) const {
+    if (product(given.shape()) == 1) return reshape(given, {});
+    if (axis_ < 0) fail("the zero point is {}, but there is one scale", to_string(given.shape()));
+    const Dims wanted = blocks_.empty() ? Dims{shape_[axis_]} : blocks_;
+    bool fits = given.shape().size() == wanted.size();
+    for (size_t i = 0; fits && i < wanted.size(); ++i) {
+      const Dim surplus = given.shape()[i] - wanted[i];
+      fits = surplus == 0 || !surplus.is_constant();
+      if (fits) given.builder->require(Kind::equal, given.shape()[i], wanted[i]);
+    }
+    if (!fits) {
+      fail("a scale or zero point has the shape {}, but {} needs {}", to_string(given.shape()),
+           to_string(shape_), to_string(wanted));
+    }
+    given = reshape(given, wanted);
+    return blocks_.empty() ? along_axis(given, axis_, std::ssize(shape_))
+                           : reshape(given, with_block_axis(1));
+  }
+
+  Value split(Value x) const {
+    if (blocks_.empty()) return x;
+    Dims after(shape_.size(), 0);
+    after[axis_] = blocks_[axis_] * block_ - shape_[axis_];
+    return reshape(pad_with_zeros(x, Dims(shape_.size(), 0), after), with_block_axis(block_));
+  }
+
+  Value join(Value y) const {
+    if (blocks_.empty()) return y;
+    Dims padded = shape_;
+    padded[axis_] = blocks_[axis_] * block_;
+    return slice(reshape(y, padded), axis_, 0, shape_[axis_]);
+  }
+
+ private:
+  Dims with_block_axis(Dim size) const {
+    Dims shape = blocks_;
+    shape.insert(shape.begin() + axis_ + 1, size);
+    return shape;
+  }
+
+  Dims shape_;
+  int64_t axis_ = -1;
+  Dims blocks_;  ///< The shape of a blocked scale, and else empty.
+  Dim block_ = 1;
+};
+
+std::optional<DType> type_attribute(const OnnxNode& node, std::string_view name) {
+  const int64_t code = node.integer(name, 0);
+  return code == 0 ? std::nullopt : std::optional(require_dtype(code));
+}
+
+void require_same_type(Value zero_point, DType dtype) {
+  if (zero_point.dtype() == dtype) return;
+  fail("a zero point is {}, but its tensor is {}; give them one type",
+       to_string(zero_point.dtype()), to_string(dtype));
+}
+
+/// A value that is scaled already. Integers round before the zero point is added.
+Value quantized(Value x, const std::optional<Value>& zero_point, DType dtype,
+                bool saturate = true) {
+  if (is_float(dtype) || dtype == DType::boolean || size_of(dtype) > 2) {
+    fail("it cannot quantize to {}; use an integer of up to 16 bits, or a float of up to 8",
+         to_string(dtype));
+  }
+  if (!is_narrow_float(dtype)) x = map(Fn::round, {x});
+  if (zero_point) x = x + cast(*zero_point, x.dtype());
+  if (is_narrow_float(dtype)) return saturate ? saturating_cast(x, dtype) : cast(x, dtype);
+  const auto [low, high] = finite_range(dtype);
+  return cast(clamp(x, low, high), dtype);
+}
+
+Value quantize(const OnnxNode& node) {
+  const Granularity layout(node);
+  const Value scale = layout.parameter(node.input(1));
+  std::optional<Value> zero_point;
+  if (node.has_input(2)) zero_point = layout.parameter(node.input(2));
+  const DType dtype = type_attribute(node, "output_dtype")
+                          .value_or(zero_point ? zero_point->dtype() : DType::uint8);
+  if (zero_point) require_same_type(*zero_point, dtype);
+
+  DType precision = type_attribute(node, "precision").value_or(scale.dtype());
+  if (!is_float(precision)) precision = is_narrow(precision) ? DType::float32 : DType::float64;
+  const auto rounded = [&](Value x) { return computable(cast(x, precision)); };
+  const Value ratio = rounded(layout.split(rounded(node.input(0))) / rounded(scale));
+  return layout.join(quantized(ratio, zero_point, dtype, node.flag("saturate", true)));
+}
+
+Value dequantize(const OnnxNode& node) {
+  const Granularity layout(node);
+  const Value scale = layout.parameter(node.input(1));
+  const DType dtype = type_attribute(node, "output_dtype").value_or(scale.dtype());
+  if (!is_float(dtype)) {
+    fail("its result would be {}; set output_dtype to a float type", to_string(dtype));
+  }
+  const DType wide = compute_type(dtype);
+  Value x = cast(layout.split(node.input(0)), wide);
+  if (node.has_input(2)) {
+    require_same_type(node.input(2), node.input(0).dtype());
+    // A sum folds into a large weight faster than a difference.
+    x = x + map(Fn::neg, {cast(layout.parameter(node.input(2)), wide)});
+  }
+  return layout.join(map(Fn::mul, dtype, {x, cast(scale, wide)}));
+}
+
+Outputs quantize_dynamically(const OnnxNode& node) {
+  const Value x = as_float(node.input(0));
+  const Value zero = literal(x, 0);
+  const auto extreme = [&](Reduction kind) {
+    const Value found = reshape(reduce(kind, x, ir::axis_range(0, x.rank())), {});
+    return map(combiner(kind), {found, zero});
+  };
+  const Value low = extreme(Reduction::min);
+  const Value range = extreme(Reduction::max) - low;
+  const Value scale = select(map(Fn::equal, {range, zero}), literal(x, 1), range / literal(x, 255));
+  const Value zero_point = quantized(map(Fn::neg, {low / scale}), std::nullopt, DType::uint8);
+  return Values{quantized(x / scale, zero_point, DType::uint8), scale, zero_point};
+}
+
+/// Where one operand of a product has the axis that a vector of scales or zero points runs along.
+enum class Along : std::uint8_t { rows, columns, filters };
+
+Value aligned(Value parameter, Along along, int64_t rank) {
+  if (product(parameter.shape()) == 1) return reshape(parameter, {});
+  if (parameter.rank() != 1 || along == Along::columns) return parameter;
+  return along_axis(parameter, 0, along == Along::rows ? 2 : rank);
+}
+
+/// An operand less its zero point: int32 for integers, and float32 for 8-bit floats.
+Value centered(const OnnxNode& node, size_t index, size_t zero_index, Along along) {
+  const Value x = node.input(index);
+  if (size_of(x.dtype()) != 1 || x.dtype() == DType::boolean) {
+    fail("input {} is {}, not an 8-bit type; quantize it first", index, to_string(x.dtype()));
+  }
+  const DType wide = is_narrow_float(x.dtype()) ? DType::float32 : DType::int32;
+  if (!node.has_input(zero_index)) return cast(x, wide);
+  require_same_type(node.input(zero_index), x.dtype());
+  const Value zero_point = cast(aligned(node.input(zero_index), along, x.rank()), wide);
+  return cast(x, wide) - broadcast(zero_point, x.shape());
+}
+
+/// The output's scale and zero point are inputs 6 and 7 of both QLinear operators.
+Value requantized(const OnnxNode& node, Value sums, Value first_scale, Value second_scale) {
+  const Value output_scale = as_float(aligned(node.input(6), Along::columns, 0));
+  const Value factor = as_float(first_scale) * as_float(second_scale) / output_scale;
+  const Value zero_point = aligned(node.input(7), Along::columns, 0);
+  return quantized(as_float(sums) * broadcast(factor, sums.shape()), zero_point,
+                   zero_point.dtype());
+}
+
+Value integer_matmul(const OnnxNode& node) {
+  return matmul(centered(node, 0, 2, Along::rows), centered(node, 1, 3, Along::columns));
+}
+
+Value quantized_matmul(const OnnxNode& node) {
+  const Value a = centered(node, 0, 2, Along::rows);
+  const Value b = centered(node, 3, 5, Along::columns);
+  const Value sums = a.dtype() == b.dtype() ? matmul(a, b) : matmul(as_float(a), as_float(b));
+  return requantized(node, sums, aligned(node.input(1), Along::rows, 2),
+                     aligned(node.input(4), Along::columns, 2));
+}
+
+/// The node has the attributes of a Conv. Padding `x` with 0 pads the input with its zero point.
+Value convolve(const OnnxNode& node, Value x, Value w) {
+  const OnnxNode plain(node.proto(), {x, w}, node.opset(), node.builder());
+  return operator_table().at("Conv")(plain).values.front();
+}
+
+Value integer_conv(const OnnxNode& node) {
+  return convolve(node, centered(node, 0, 2, Along::columns), centered(node, 1, 3, Along::filters));
+}
+
+Value quantized_conv(const OnnxNode& node) {
+  Value sums =
+      convolve(node, centered(node, 0, 2, Along::columns), centered(node, 3, 5, Along::filters));
+  if (node.has_input(8)) sums = sums + along_axis(node.input(8), 1, sums.rank());
+  return requantized(node, sums, reshape(node.input(1), {}),
+                     aligned(node.input(4), Along::filters, sums.rank() - 1));
+}
+
+}  // namespace
+
+OperatorTable quantization_operators() {
+  return {
+      {"ConvInteger", integer_conv},
+      {"DequantizeLinear", dequantize},
+      {"DynamicQuantizeLinear", quantize_dynamically},
+      {"MatMulInteger", integer_matmul},
+      {"QLinearConv", quantized_conv},
+      {"QLinearMatMul", quantized_matmul},
+      {"QuantizeLinear", quantize},
+  };
+}
+
+}  // namespace burnish::ops
