@@ -224,7 +224,7 @@ std::vector<ops::SizeProfile> settle_profiles(const ir::Graph& graph,
   for (ops::SizeProfile& profile : profiles) {
     Names free = signature.defaulted;
     std::erase_if(free, [&](const std::string& name) {
-      return profile.min.at(name) != 1 || profile.max.at(name) != kUnbounded;
+      return profile.min.at(name) != 0 || profile.max.at(name) != kUnbounded;
     });
     profile.opt = mend(constraints, free, profile.opt);
     for (const ir::Constraint& constraint : constraints) {

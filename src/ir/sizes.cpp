@@ -1,7 +1,6 @@
 #include "ir/sizes.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <unordered_map>
 
@@ -15,7 +14,7 @@ namespace {
 
 /// Shape arithmetic is short and small. These keep the searches out of the model's real work.
 constexpr int kDeepestTrace = 48;
-constexpr int kDeepestGuess = 10;
+constexpr int kDeepestProof = 10;
 constexpr int64_t kLongestList = 64;
 
 Values operands_of(Value value) {
@@ -119,7 +118,7 @@ bool never_negative(Value value, int depth) {
   if (const std::optional<Dims> known = dims_of(value))
     return std::ranges::all_of(*known, [](Dim each) { return provably_le(0, each); });
   if (const std::optional<double> number = number_of(value)) return *number >= 0;
-  if (depth == kDeepestGuess) return false;
+  if (depth == kDeepestProof) return false;
   const auto holds = [&](Value operand) { return never_negative(operand, depth + 1); };
   const Values operands = operands_of(value);
   if (const auto* op = node.as<Reduce>()) {
@@ -154,51 +153,6 @@ bool never_negative(Value value, int depth) {
   }
 }
 
-/// Estimates are fixed-point numbers with this unit.
-constexpr int64_t kOne = 256;
-
-std::optional<Dim> scaled_estimate(Value value, int depth) {
-  constexpr double kLargest = 1 << 20;
-  if (const std::optional<double> number = number_of(value)) {
-    if (!(std::abs(*number) <= kLargest)) return std::nullopt;
-    return Dim(std::llround(*number * kOne));
-  }
-  if (const std::optional<Dim> known = formula_of(value)) return *known * kOne;
-  const auto* op = value.node().as<Map>();
-  if (op == nullptr || depth == kDeepestGuess) return std::nullopt;
-  Dims x;
-  for (const Value operand : operands_of(value)) {
-    const std::optional<Dim> guess = scaled_estimate(operand, depth + 1);
-    if (!guess || std::abs(static_cast<double>(guess->constant_term())) > kLargest * kOne)
-      return std::nullopt;
-    x.push_back(*guess);
-  }
-  switch (op->fn) {
-    case Fn::cast:
-    case Fn::floor:
-    case Fn::ceil:
-    case Fn::round:
-    case Fn::relu:
-      return x[0];
-    case Fn::add:
-      return x[0] + x[1];
-    case Fn::sub:
-      return x[0] - x[1];
-    case Fn::mul:
-      return x[0] * x[1] / kOne;
-    case Fn::div:
-      return x[0] * kOne / max(x[1], 1);
-    case Fn::min:
-      return min(x[0], x[1]);
-    case Fn::max:
-      return max(x[0], x[1]);
-    case Fn::select:
-      return max(x[1], x[2]);
-    default:
-      return std::nullopt;
-  }
-}
-
 bool lacks_profile(Dim variable) {
   const Atom& atom = *variable.as_atom();
   return atom.kind == Atom::Kind::symbol && atom.range.low == 0 && atom.range.high == kUnbounded &&
@@ -225,11 +179,6 @@ Value scalar_of(Builder& builder, Dim formula) {
 }
 
 bool never_negative(Value value) { return never_negative(value, 0); }
-
-std::optional<Dim> estimate(Value scalar) {
-  const std::optional<Dim> scaled = scaled_estimate(scalar, 0);
-  return scaled ? std::optional(max(*scaled / kOne, 0)) : std::nullopt;
-}
 
 Dim read_integer(Value scalar, Dim typical) {
   Builder& builder = *scalar.builder;

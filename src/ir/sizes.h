@@ -18,8 +18,6 @@ Value scalar_of(Builder& builder, Dim formula);
 
 /// True only on proof.
 bool never_negative(Value value);
-/// About what a scalar comes to, if it follows from sizes alone. It is only good for tuning.
-std::optional<Dim> estimate(Value scalar);
 
 /// Builder::read_size for an int64 scalar of either sign.
 Dim read_integer(Value scalar, Dim typical = 0);

@@ -108,7 +108,7 @@ bool has_attention_kernel(const Values& in) {
     return width.is_constant() && width.value() > 0 && width.value() <= kWidestHead;
   };
   return is_accelerated(in[0].dtype()) && is_accelerated(in.back().dtype()) &&
-         fits(in[0].shape()[3]) && fits(in[2].shape()[3]) && in[1].shape()[2].range().low > 0;
+         fits(in[0].shape()[3]) && fits(in[2].shape()[3]) && in[1].shape()[2] != 0;
 }
 
 std::optional<Value> decompose_node(ir::Rewriter& graph, ir::NodeId id) {

@@ -10,6 +10,9 @@ void keep_inside(Dims& guards, Dim position, Dim size) {
   add_guard(guards, size - 1 - position);
 }
 
+/// A factor counts as smaller, though the product is not when another factor is 0.
+bool is_smaller(Dim a, Dim b) { return provably_le(a, b) || (a.range().high > 0 && b % a == 0); }
+
 Dims part(const Dims& dims, size_t begin, size_t end) {
   return {dims.begin() + static_cast<int64_t>(begin), dims.begin() + static_cast<int64_t>(end)};
 }
@@ -28,7 +31,7 @@ std::vector<AxisGroup> match_axes(const Dims& from, const Dims& to) {
     Dim left = i < from.size() ? from[i++] : 1;
     Dim right = j < to.size() ? to[j++] : 1;
     while (left != right && (i < from.size() || j < to.size())) {
-      const bool grow_left = j == to.size() || (i < from.size() && provably_le(left, right));
+      const bool grow_left = j == to.size() || (i < from.size() && is_smaller(left, right));
       (grow_left ? left : right) = grow_left ? left * from[i++] : right * to[j++];
     }
     group.from_end = i;

@@ -10,14 +10,17 @@ namespace {
 using ir::map;
 using Kind = ir::Constraint::Kind;
 
+/// Further than any axis reaches, yet safe to compute with.
+constexpr int64_t kFarthest = int64_t{1} << 48U;
+
 /// Counts a negative position from the end, and clamps it to low..high.
 Dim resolve(ir::Builder& builder, Dim position, Dim size, Dim low, Dim high) {
   // Exporters write "to the end" as the limit of a 32-bit or 64-bit integer, or as 10^9.
   constexpr int64_t kFar = 1'000'000'000;
   if (position.is_constant() && (position.value() >= kFar || position.value() <= -kFar)) {
     const int64_t reach = position.value() < 0 ? -(position.value() + 1) : position.value();
-    if (provably_le(size, reach) || !size.is_constant()) {
-      builder.require(Kind::at_most, size, reach);
+    if (!size.is_constant() || size.value() <= reach) {
+      if (reach < kFarthest) builder.require(Kind::at_most, size, reach);
       return position.value() < 0 ? low : high;
     }
   }
@@ -27,9 +30,10 @@ Dim resolve(ir::Builder& builder, Dim position, Dim size, Dim low, Dim high) {
   return min(max(position + from_end * size, low), high);
 }
 
-Value limited(Value x, Dim reach) {
+Value limited(Value x) {
   ir::Builder& builder = *x.builder;
-  return map(Fn::min, {map(Fn::max, {x, scalar_of(builder, -reach)}), scalar_of(builder, reach)});
+  return map(Fn::min,
+             {map(Fn::max, {x, scalar_of(builder, -kFarthest)}), scalar_of(builder, kFarthest)});
 }
 
 /// The axes that an optional input lists, or else the first `count`.
@@ -57,10 +61,8 @@ Value slice_by_formulas(Value x, int64_t axis, Dim from, Dim to, int64_t step) {
 }
 
 Value slice_axis(Value x, int64_t axis, const AxisList& axes, Value from, Value to, Value step) {
-  // Further than any axis reaches, yet safe to compute with.
-  constexpr int64_t kFarthest = int64_t{1} << 48U;
   ir::Builder& builder = *x.builder;
-  step = limited(step, kFarthest);
+  step = limited(step);
   const std::optional<Shape> stride = numbers_of({step});
   if (stride == Shape{0}) fail("a step is 0");
   const std::optional<Dim> first = formula_of(from);
@@ -72,7 +74,7 @@ Value slice_axis(Value x, int64_t axis, const AxisList& axes, Value from, Value 
   const Value length = scalar_of(builder, size);
   const Value backward = cast(less(step, zero), DType::int64);
   const auto position = [&](Value given, Value low) {
-    given = limited(given, kFarthest);
+    given = limited(given);
     const Value counted = select(less(given, zero), given + length, given);
     return map(Fn::min, {map(Fn::max, {counted, low}), length - backward});
   };
@@ -174,7 +176,7 @@ Value pad(const OnnxNode& node) {
     const Value before = axes.entry_for(i, {amounts.begin(), middle}, none);
     const Value after = axes.entry_for(i, {middle, amounts.end()}, none);
     const Value padded = scalar_of(builder, size) + before + after;
-    const Dim total = axes.read_size(padded, estimate(padded).value_or(size));
+    const Dim total = axes.read_size(padded, size);
     builder.require(Kind::at_most, 0, total);
     op.before.push_back(read_integer(before));
     op.after.push_back(total - size - op.before.back());
@@ -295,8 +297,7 @@ Value triangle(const OnnxNode& node) {
   const Dim rows = x.shape()[normalize_axis(-2, x.rank())];
   Value diagonal = along_axis(iota(node.builder(), rows), 0, 2);
   // A diagonal outside the matrix is as good as any further one, which could overflow.
-  if (node.has_input(1))
-    diagonal = diagonal + limited(elements_of(reshape(node.input(1), {}))[0], int64_t{1} << 48U);
+  if (node.has_input(1)) diagonal = diagonal + limited(elements_of(reshape(node.input(1), {}))[0]);
   const Value column = iota(node.builder(), x.shape().back());
   const Value kept = map(Fn::less_equal, node.flag("upper", true) ? Values{diagonal, column}
                                                                   : Values{column, diagonal});

@@ -5,17 +5,6 @@
 #include "ir/sizes.h"
 
 namespace burnish::ops {
-namespace {
-
-/// What to tune for where data sets a size: a long axis if it is the only such one in its list.
-Dim typical_size(Value element, const Values& list) {
-  constexpr int64_t kAlone = 128;
-  constexpr int64_t kOneOfSeveral = 4;
-  const auto unknown = std::ranges::count_if(list, [](Value each) { return !estimate(each); });
-  return estimate(element).value_or(unknown == 1 ? kAlone : kOneOfSeveral);
-}
-
-}  // namespace
 
 Value OnnxNode::input(size_t index) const {
   const std::optional<Value> value = index < inputs_.size() ? inputs_[index] : std::nullopt;
@@ -32,18 +21,19 @@ Values OnnxNode::inputs() const {
 Dims OnnxNode::dims(size_t index) const {
   if (std::optional<Dims> known = ir::dims_of(input(index))) return *std::move(known);
   Dims values;
-  for (const Value element : elements_of(input(index)))
-    values.push_back(read_integer(element, estimate(element).value_or(1)));
+  for (const Value element : elements_of(input(index))) values.push_back(read_integer(element, 1));
   return values;
 }
 
 Dims OnnxNode::sizes(size_t index) const {
+  // What to tune for: a long axis, unless data sets several.
+  constexpr int64_t kAlone = 128;
+  constexpr int64_t kOneOfSeveral = 4;
   const Values elements = elements_of(input(index));
+  const auto unknown = std::ranges::count(elements, std::optional<Dim>(), ir::formula_of);
   Dims values;
-  for (const Value element : elements) {
-    values.push_back(
-        builder_.read_size(element, formula_of(element) ? 1 : typical_size(element, elements)));
-  }
+  for (const Value element : elements)
+    values.push_back(builder_.read_size(element, unknown == 1 ? kAlone : kOneOfSeveral));
   return values;
 }
 

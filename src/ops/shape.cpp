@@ -92,8 +92,7 @@ Value range(const OnnxNode& node) {
     for (const Value each : given) exact.push_back(cast(each, DType::float64));
   }
   const Value count = count_steps(exact[1] - exact[0], exact[2]);
-  const Dim length =
-      node.builder().read_size(count, estimate(elements_of(count)[0]).value_or(kTypicalLength));
+  const Dim length = node.builder().read_size(count, kTypicalLength);
   const DType dtype = given[0].dtype();
   const bool stashed =
       is_half(dtype) && require_dtype(node.integer("stash_type", 1)) == DType::float64;
@@ -262,7 +261,7 @@ Dims tile_repeats(const OnnxNode& node, int64_t rank) {
   Dims repeats;
   for (int64_t i = 0; i < rank; ++i) {
     const Value count = axes.empty() ? given[i] : list.entry_for(i, given, scalar_of(builder, 1));
-    repeats.push_back(list.read_size(count, estimate(count).value_or(kTypicalRepeats)));
+    repeats.push_back(list.read_size(count, kTypicalRepeats));
     builder.require(Kind::at_most, 0, repeats.back());
   }
   return repeats;

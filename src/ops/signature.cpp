@@ -108,7 +108,7 @@ Dim cover(const std::string& name, size_t axis, Signature& signature) {
   Interval hull{kUnbounded, 0};
   for (SizeProfile& profile : signature.profiles) {
     if (profile.opt.try_emplace(name, axis == 0 ? kDefaultBatch : kDefaultLength).second) {
-      profile.min[name] = 1;
+      profile.min[name] = 0;
       profile.max[name] = kUnbounded;
       if (std::ranges::count(signature.defaulted, name) == 0) signature.defaulted.push_back(name);
     }

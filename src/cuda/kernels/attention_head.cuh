@@ -50,8 +50,8 @@ struct Head {
     return power_of_two((score - (top == minus_infinity() ? 0.0F : top)) * 1.4426950408889634F);
   }
 
-  static INLINE float normalize(float sum, float total) {
-    return P::kZeroMaskedRows && !(total > 0) ? 0.0F : sum * (1.0F / total);
+  INLINE float normalize(float sum, float total) const {
+    return keys == 0 || (P::kZeroMaskedRows && !(total > 0)) ? 0.0F : sum * (1.0F / total);
   }
 
   Index queries, keys, first_query;

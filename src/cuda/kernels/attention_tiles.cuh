@@ -53,6 +53,11 @@ INLINE void attention(const Params& p) {
                                                   head.first_query, head.queries);
   load_keys(0, 0);
   commit_copies();
+  if (head.keys == 0) {
+    // The loop would have waited, and the results must not be overwritten by late queries.
+    wait_for_copies<0>();
+    __syncthreads();
+  }
 
   // A lane holds parts of two queries, 8 apart.
   float sums[kValueBlocks][4] = {};
