@@ -78,9 +78,14 @@ if(BURNISH_PYTHON)
   add_subdirectory(python)
 endif()
 if(BURNISH_TESTS)
-  # The example is built as C++17, which checks that the public headers need no more.
-  add_executable(build_and_run examples/build_and_run.cpp)
-  target_link_libraries(build_and_run PRIVATE burnish::burnish burnish_warnings)
-  set_target_properties(build_and_run PROPERTIES CXX_STANDARD 17)
+  add_subdirectory(examples)
   add_subdirectory(tests/cpp)
+
+  enable_language(C)
+  add_library(probe_plugin MODULE tests/cpp/probe_plugin.c)
+  target_include_directories(probe_plugin PRIVATE include)
+  target_compile_options(probe_plugin PRIVATE -std=c99 -pedantic)
+  target_link_libraries(probe_plugin PRIVATE burnish_warnings)
+  # The Python tests look for these beside the installed library.
+  install(TARGETS gate_plugin probe_plugin define_network DESTINATION lib/burnish-tests OPTIONAL)
 endif()

@@ -26,6 +26,8 @@ void add_build_options(CLI::App& command, Arguments& arguments) {
                "The precision of the nodes whose names match. Later patterns win");
   add_repeated(command, "--io-format", "NAME=FORMAT", arguments.io_formats,
                "The type or layout of an input or output, such as x=uint8:hwc");
+  add_repeated(command, "--padded-output", "NAME", arguments.padded_outputs,
+               "Give an output whose size depends on data padded to its bound, with a count");
   add_repeated(command, "--profile", "NAME=RANGE,...", arguments.profiles,
                "One of several profiles, each tuned separately");
   command
@@ -60,6 +62,8 @@ CLI::App& add_command(CLI::App& app, Command id, const std::string& name, const 
       .add_option("--tune", arguments.tune,
                   "When an engine lacks tuning for this device: missing, never or error")
       ->capture_default_str();
+  add_repeated(command, "--plugin", "LIBRARY", arguments.plugins,
+               "A shared library that adds operators");
   command.add_flag("--json", arguments.json, "Print the result as JSON");
   command.add_flag("-q,--quiet", arguments.quiet, "Log only warnings, and show no progress")
       ->excludes(command.add_flag("-v,--verbose", arguments.verbose, "Log every decision"));

@@ -22,10 +22,12 @@ struct Arguments {
   int threads = 0;
   std::string timing_cache;
   std::string tune = "missing";
+  std::vector<std::string> plugins;
 
   std::string precision;
   std::vector<std::string> layer_precisions;
   std::vector<std::string> io_formats;
+  std::vector<std::string> padded_outputs;
   std::vector<std::string> shapes;
   std::vector<std::string> profiles;
   int optimization_level = BuildOptions{}.optimization_level;

@@ -10,6 +10,8 @@
 #include <span>
 #include <utility>
 
+#include "burnish/plugin.h"
+
 namespace burnish::cli {
 namespace {
 
@@ -40,6 +42,15 @@ Json tensors_json(const std::vector<TensorInfo>& tensors) {
                     {"dtype", to_string(tensor.dtype)},
                     {"shape", tensor.shape},
                     {"axes", tensor.axes}});
+  }
+  return list;
+}
+
+Json plugins_json(const Engine& engine) {
+  Json list = Json::array();
+  for (const PluginInfo& plugin : required_plugins(engine)) {
+    list.push_back(
+        {{"name", plugin.name}, {"version", plugin.version}, {"operators", plugin.operators}});
   }
   return list;
 }
@@ -138,12 +149,17 @@ void report_build(const Arguments& arguments, const Engine& engine) {
   const std::uintmax_t bytes = std::filesystem::file_size(arguments.engine_path);
   const std::size_t profiles = engine.profiles().size();
   if (arguments.json) {
-    Json json = {
-        {"engine", arguments.engine_path},           {"bytes", bytes},
-        {"device", to_string(engine.device())},      {"seconds", stats.seconds},
-        {"tactics_timed", stats.tactics_timed},      {"kernels_compiled", stats.kernels_compiled},
-        {"weight_bytes", stats.weight_bytes},        {"inputs", tensors_json(engine.inputs())},
-        {"outputs", tensors_json(engine.outputs())}, {"profiles", Json::array()}};
+    Json json = {{"engine", arguments.engine_path},
+                 {"bytes", bytes},
+                 {"device", to_string(engine.device())},
+                 {"seconds", stats.seconds},
+                 {"tactics_timed", stats.tactics_timed},
+                 {"kernels_compiled", stats.kernels_compiled},
+                 {"weight_bytes", stats.weight_bytes},
+                 {"inputs", tensors_json(engine.inputs())},
+                 {"outputs", tensors_json(engine.outputs())},
+                 {"plugins", plugins_json(engine)},
+                 {"profiles", Json::array()}};
     for (std::size_t index = 0; index < profiles; ++index) {
       json["profiles"].push_back(profile_json(engine, index, arguments.layers));
     }
@@ -155,6 +171,10 @@ void report_build(const Arguments& arguments, const Engine& engine) {
              stats.seconds, stats.tactics_timed, stats.kernels_compiled);
   print_tensors("input", engine.inputs());
   print_tensors("output", engine.outputs());
+  for (const PluginInfo& plugin : required_plugins(engine)) {
+    fmt::print("  plugin {}, version {}: {}\n", plugin.name, plugin.version,
+               fmt::join(plugin.operators, ", "));
+  }
   for (std::size_t index = 0; arguments.layers && index < profiles; ++index) {
     fmt::print("layers of profile {}:\n", index);
     print_layers(engine.layers(index));

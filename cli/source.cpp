@@ -103,6 +103,7 @@ BuildOptions build_options(const Arguments& arguments) {
     const auto [name, format] = split_assignment("--io-format", entry, "x=uint8:hwc");
     insert_once("--io-format", options.io_formats, name, format);
   }
+  options.padded_outputs = arguments.padded_outputs;
   options.profiles = parse_profiles(arguments);
   options.optimization_level = arguments.optimization_level;
   options.workspace_limit = arguments.workspace_limit;
@@ -115,6 +116,7 @@ BuildOptions build_options(const Arguments& arguments) {
 Engine open_engine(const Arguments& arguments) {
   const std::filesystem::path path = arguments.source;
   const TunePolicy tune = parse_tune_policy(arguments.tune);
+  for (const std::string& library : arguments.plugins) load_plugin(library);
   // A damaged engine should be reported as one, and not as a damaged model.
   if (!is_engine_file(path) && path.extension() != ".engine") {
     const BuildOptions options = build_options(arguments);

@@ -14,12 +14,12 @@
 
 #include "array.h"
 #include "burnish/burnish.h"
+#include "network.h"
 
 namespace burnish::python {
 namespace {
 
 namespace nb = nanobind;
-using namespace nb::literals;
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using Arrays = std::map<std::string, Array>;
@@ -79,12 +79,14 @@ std::map<std::string, TensorView> views_of(const Arrays& arrays) {
 Engine build_engine(const Network& network, const std::string& device, const std::string& precision,
                     const std::vector<std::pair<std::string, std::string>>& layer_precisions,
                     const std::map<std::string, std::string>& io_formats,
+                    const std::vector<std::string>& padded_outputs,
                     const std::vector<RangeTuples>& profiles, int threads, int optimization_level,
                     std::size_t workspace_limit, const std::filesystem::path& timing_cache,
                     const std::vector<std::string>& disabled_libraries, nb::handle progress) {
   BuildOptions options{.device = device,
                        .precision = parse_precision(precision),
                        .io_formats = io_formats,
+                       .padded_outputs = padded_outputs,
                        .threads = threads,
                        .optimization_level = optimization_level,
                        .workspace_limit = workspace_limit,
@@ -194,20 +196,6 @@ void enqueue(Context& context, std::uintptr_t stream, nb::handle allocate) {
       });
   const nb::gil_scoped_release released;
   context.enqueue(reinterpret_cast<void*>(stream));
-}
-
-void define_network(nb::module_& module) {
-  nb::class_<Network>(module, "Network", "A trained model, before any optimization.")
-      .def_static("from_onnx", &Network::from_onnx, "path"_a, WithoutGil(),
-                  "Maps an ONNX file and its external data, which must not change while in use.")
-      .def_static(
-          "from_onnx_bytes",
-          [](const nb::bytes& model) {
-            std::string bytes(model.c_str(), model.size());
-            const nb::gil_scoped_release released;
-            return Network::from_onnx_bytes(std::move(bytes));
-          },
-          "model"_a, "Takes a serialized ModelProto that holds all of its weights.");
 }
 
 void define_context(nb::module_& module) {

@@ -6,5 +6,6 @@
 #include "burnish/error.h"
 #include "burnish/network.h"
 #include "burnish/options.h"
+#include "burnish/plugin.h"
 #include "burnish/tensor.h"
 #include "burnish/tensor_file.h"

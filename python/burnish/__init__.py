@@ -7,14 +7,16 @@ outputs = engine.run({"x": x})
 from burnish import _core
 from burnish._build import build, load
 from burnish._context import Context
-from burnish._core import Array, Network, available_devices
+from burnish._core import Array, Value, available_devices, supported_operators
 from burnish._engine import Engine
 from burnish._errors import DeviceError, Error, InputError, OutOfMemoryError, UnsupportedError
+from burnish._network import Network, load_plugin
 from burnish._records import (
     BenchmarkResult,
     BuildStats,
     Distribution,
     LayerInfo,
+    PluginInfo,
     ShapeRange,
     TensorInfo,
 )
@@ -34,10 +36,14 @@ __all__ = [
     "LayerInfo",
     "Network",
     "OutOfMemoryError",
+    "PluginInfo",
     "ShapeRange",
     "TensorInfo",
     "UnsupportedError",
+    "Value",
     "available_devices",
     "build",
     "load",
+    "load_plugin",
+    "supported_operators",
 ]

@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from burnish._errors import InputError
@@ -16,6 +16,12 @@ def text(what: str, value: object) -> str:
     if not isinstance(value, str):
         raise InputError(f"{what} must be a string, not {value!r}")
     return value
+
+
+def texts(what: str, value: object) -> list[str]:
+    """One string counts as a list of one."""
+    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return [text(f"each of {what}", item) for item in items]
 
 
 def path(what: str, value: object) -> Path:

@@ -11,6 +11,7 @@ from burnish import _core
 from burnish._arguments import Path, Ranges
 from burnish._engine import Engine
 from burnish._errors import InputError
+from burnish._network import Network
 
 Progress = bool | Callable[[str, int, int], object]
 
@@ -20,8 +21,9 @@ class ModelProto(Protocol):
 
 
 def _network_of(model: object) -> _core.Network:
-    if isinstance(model, _core.Network):
-        return model
+    if isinstance(model, Network):
+        # Another thread may go on adding to it while the build runs.
+        return model._native.copy()
     if isinstance(model, str | os.PathLike):
         return _core.Network.from_onnx(model)
     if isinstance(model, bytes | bytearray | memoryview):
@@ -35,12 +37,13 @@ def _network_of(model: object) -> _core.Network:
 
 
 def build(
-    model: Path | bytes | ModelProto | _core.Network,
+    model: Path | bytes | ModelProto | Network,
     *,
     device: str = "auto",
     precision: str | None = None,
     layer_precisions: Mapping[str, str] | None = None,
     io_formats: Mapping[str, str] | None = None,
+    padded_outputs: Sequence[str] = (),
     shapes: Ranges | Sequence[Ranges] | None = None,
     threads: int = 0,
     optimization_level: int = 3,
@@ -57,6 +60,8 @@ def build(
         precision: "fp32", "tf32", "fp16" or "bf16". The default is the model's own types.
         layer_precisions: Precisions by node-name pattern. Later entries win.
         io_formats: By input or output name: a type, "chw", "hwc" or "type:layout".
+        padded_outputs: Outputs whose size depends on data, to be given padded to their bound,
+            each with a count. The run then need not wait to read their size.
         shapes: By input name: a shape, or (min, opt, max). A list gives several profiles.
         threads: CPU threads. 0 means every core that the process may use.
         optimization_level: 0 times nothing. Each level up to 5 times more candidates.
@@ -66,8 +71,6 @@ def build(
         progress: Whether a long build reports to standard error, or a function of
             (phase, done, total) to call instead. The function may raise to stop the build.
     """
-    if isinstance(disabled_libraries, str):
-        disabled_libraries = [disabled_libraries]
     return Engine(
         _core.build(
             _network_of(model),
@@ -75,12 +78,13 @@ def build(
             "model" if precision is None else check.text("precision", precision),
             list(check.texts_by_name("layer_precisions", layer_precisions).items()),
             check.texts_by_name("io_formats", io_formats),
+            check.texts("padded_outputs", padded_outputs),
             check.profiles(shapes),
             check.count("threads", threads),
             check.count("optimization_level", optimization_level),
             check.count("workspace_limit", workspace_limit, bits=63),
             check.path("timing_cache", timing_cache or ""),
-            [check.text("each disabled library", name) for name in disabled_libraries],
+            check.texts("disabled_libraries", disabled_libraries),
             progress or False,
         )
     )

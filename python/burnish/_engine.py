@@ -14,6 +14,7 @@ from burnish._records import (
     BuildStats,
     Distribution,
     LayerInfo,
+    PluginInfo,
     ShapeRange,
     TensorInfo,
 )
@@ -70,6 +71,12 @@ class Engine:
             {name: ShapeRange(*map(tuple, shapes)) for name, shapes in profile.items()}
             for profile in self._native.profiles()
         ]
+
+    @property
+    def plugins(self) -> list[PluginInfo]:
+        """What `load_plugin` must have added before this engine's file can be loaded."""
+        rows = _core.required_plugins(self._native)
+        return [PluginInfo(name, version, tuple(operators)) for name, version, operators in rows]
 
     @property
     def stats(self) -> BuildStats:

@@ -36,6 +36,15 @@ class LayerInfo:
 
 
 @dataclass(frozen=True)
+class PluginInfo:
+    """A plugin, and some or all of its operators."""
+
+    name: str
+    version: int
+    operators: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class BuildStats:
     """The work that building or loading took."""
 
