@@ -1,5 +1,6 @@
 #include "ir/functions.h"
 #include "ir/rewrite.h"
+#include "kernel/integer_products.h"
 #include "kernel/prepare.h"
 
 namespace burnish::kernel {
@@ -132,6 +133,8 @@ std::optional<Value> decompose_node(ir::Rewriter& graph, ir::NodeId id) {
 
 }  // namespace
 
-ir::Graph decompose(const ir::Graph& graph) { return ir::Rewriter::run(graph, decompose_node); }
+ir::Graph decompose(const ir::Graph& graph) {
+  return ir::Rewriter::run(float_integer_products(graph), decompose_node);
+}
 
 }  // namespace burnish::kernel

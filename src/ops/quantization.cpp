@@ -1,6 +1,7 @@
 // Linear quantization, and the products of quantized tensors.
 #include "core/narrow.h"
 #include "ops/conversion.h"
+#include "ops/sliding.h"
 
 namespace burnish::ops {
 namespace {
@@ -192,12 +193,7 @@ Value quantized_matmul(const OnnxNode& node) {
                      aligned(node.input(4), Along::columns, 2));
 }
 
-/// The node has the attributes of a Conv. Padding `x` with 0 pads the input with its zero point.
-Value convolve(const OnnxNode& node, Value x, Value w) {
-  const OnnxNode plain(node.proto(), {x, w}, node.opset(), node.builder());
-  return operator_table().at("Conv")(plain).values.front();
-}
-
+/// `convolve` pads with 0, which stands for the zero point once that is subtracted.
 Value integer_conv(const OnnxNode& node) {
   return convolve(node, centered(node, 0, 2, Along::columns), centered(node, 1, 3, Along::filters));
 }

@@ -16,12 +16,18 @@ Value scrambled(Value counter) {
   return map(Fn::bit_xor, {x, shifted_right(x, 31)});
 }
 
+/// An integer for Dropout, and a float for the others.
+double seed_of(const OnnxNode& node) {
+  return node.proto().op_type == "Dropout" ? static_cast<double>(node.integer("seed", 0))
+                                           : node.real("seed", 0);
+}
+
 /// A uint64 for each element. No two calls give related values.
 Value random_bits(const OnnxNode& node, const Dims& shape) {
   ir::Builder& builder = node.builder();
   // Names repeat where a function is inlined twice, but the graph has grown by then.
   const std::uint64_t stream = checksum(
-      fmt::format("{} {} {}", node.real("seed", 0), node.proto().outputs.front(), builder.size()));
+      fmt::format("{} {} {}", seed_of(node), node.proto().outputs.front(), builder.size()));
   const Value run = cast(builder.emit(ir::Nonce{}, {}), DType::uint64);
   const Value position = cast(reshape(iota(builder, product(shape)), shape), DType::uint64);
   return scrambled(position + scrambled(run + bits_like(run, stream)));
