@@ -12,8 +12,7 @@ namespace {
 
 using ir::map;
 
-/// Coordinates are float32, and are computed in the order of ONNX's formulas, because the nearest
-/// element to a tie depends on their rounding.
+/// Coordinates are float32, as in ONNX Runtime, whose rounding decides ties between two elements.
 Value real(ir::Builder& builder, Dim size) {
   return cast(builder.dim_values({DType::int64, {}}, {size}), DType::float32);
 }
@@ -220,11 +219,8 @@ class Resizer {
     if (transform_ == "asymmetric") return x / axis.scale;
     if (transform_ == "align_corners") return x * last / steps;
     if (transform_ == "tf_half_pixel_for_nn") return (x + 0.5) / axis.scale;
-    if (transform_ == "half_pixel_symmetric") {
-      const Value from = real(builder_, axis.from);
-      const Value covered = real(builder_, axis.to) / (axis.scale * from);
-      return from * 0.5 * (number(1) - covered) + (x + 0.5) / axis.scale - 0.5;
-    }
+    if (transform_ == "half_pixel_symmetric")
+      return last * 0.5 + (x - real(builder_, axis.to - 1) * 0.5) / axis.scale;
     if (!crops_) fail("\"{}\" is not a coordinate_transformation_mode", transform_);
     return select(several, crop.start * last + x * (crop.end - crop.start) * last / steps,
                   (crop.start + crop.end) * 0.5 * last);

@@ -23,7 +23,7 @@ def node(op, *inputs, outputs=1, **attributes):
     return op, inputs, outputs, attributes
 
 
-def model_of(nodes, feeds, dynamic=(), opset=22):
+def model_of(nodes, feeds, dynamic=(), opset=21):
     """Every output of every node is an output. The `dynamic` axes of "x" are symbols."""
     protos, weights, results = [], [], []
     for number, (op, inputs, outputs, attributes) in enumerate(nodes):
@@ -53,7 +53,7 @@ def onnx_reference(model, feeds):
     return {port.name: value for port, value in zip(model.graph.output, values, strict=True)}
 
 
-def check(device, nodes, *batches, dynamic=False, opset=22, oracle=reference):
+def check(device, nodes, *batches, dynamic=False, opset=21, oracle=reference):
     """A dynamic engine serves all the batches, and a static one the first."""
     axes = [0, *range(2, batches[0]["x"].ndim)] if dynamic else []
     model = model_of(nodes, batches[0], axes, opset)
@@ -88,8 +88,10 @@ def resizes(targets, **attributes):
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_resize_follows_each_mode(device, transform, dynamic):
     shared = {"coordinate_transformation_mode": transform, "axes": [2, 3]}
-    targets = [floats(2, 3), floats(0.7, 1.5), np.array([6, 14]), np.array([1, 4])]
-    nodes = resizes(targets, mode="linear", **shared) + resizes(targets[1:3], mode="cubic", **shared)
+    targets = [floats(2, 3), floats(0.63, 1.5), np.array([6, 14]), np.array([1, 4])]
+    nodes = resizes(targets, mode="linear", **shared) + resizes(
+        targets[1:3], mode="cubic", **shared
+    )
     for rounding in ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]:
         nodes += resizes(targets[:3], nearest_mode=rounding, **shared)
     check(device, nodes, *IMAGES, dynamic=dynamic)
@@ -338,7 +340,7 @@ def test_pools(device, dynamic):
     for window in WINDOWS:
         nodes += [node("LpPool", "x", p=p, **window) for p in (1, 2)]
         nodes += [node("AveragePool", "x", count_include_pad=c, **window) for c in (0, 1)]
-    check(device, nodes, *IMAGES, dynamic=dynamic, opset=21)
+    check(device, nodes, *IMAGES, dynamic=dynamic)
 
 
 @SHAPES
