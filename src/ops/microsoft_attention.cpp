@@ -66,8 +66,13 @@ void apply_masks(const OnnxNode& node, Attender& attender, size_t mask_input, Di
                   node.real("mask_filter_value", -10000));
   }
   if (node.flag("unidirectional")) {
-    // A lone query sees every key.
+    // A lone query sees every key. How more line up with another number of keys is not defined.
     const Dims shape = attender.score_shape();
+    const Dim misfit = (shape[2] - 1) * (past + shape[2] - shape[3]);
+    if (misfit.is_constant() && misfit != 0)
+      fail<UnsupportedError>(
+          "\"unidirectional\" needs one query, or as many as there are new keys");
+    node.builder().require(Kind::equal, misfit, 0);
     const Dim lone = Dim(1) - min(max(shape[2] - 1, 0), 1);
     const Value query = attender.query_positions(past + lone * shape[3]);
     attender.keep(at_most(attender.key_positions(), query), std::numeric_limits<float>::lowest());
