@@ -24,6 +24,7 @@ constexpr double kLeastNormalHalf = 0x1p-14;
 constexpr int64_t kLargeConstant = 4096;
 
 bool is_adjustable(DType dtype) { return compute_type(dtype) == DType::float32; }
+bool is_wide_integer(DType dtype) { return !is_float(dtype) && size_of(dtype) >= 4; }
 bool is_view(const Node& node) { return node.is<Reshape, Transpose, Broadcast, Slice>(); }
 
 /// The constant that the value is a view of, or null.
@@ -69,7 +70,7 @@ std::vector<bool> find_coordinates(const Graph& graph) {
   std::vector<bool> found(graph.nodes.size());
   for (size_t id = found.size(); id-- > 0;) {
     const Node& node = graph.nodes[id];
-    const bool makes_index = node.is(Fn::cast) && node.type.dtype == DType::int64;
+    const bool makes_index = node.is(Fn::cast) && is_wide_integer(node.type.dtype);
     if (!makes_index && !(found[id] && (node.is<Map, Concat>() || is_view(node)))) continue;
     for (const NodeId operand : node.inputs) {
       if (is_float(graph[operand].type.dtype)) found[operand] = true;
@@ -78,13 +79,45 @@ std::vector<bool> find_coordinates(const Graph& graph) {
   return found;
 }
 
+/// Marks the floats that are 32- or 64-bit integers in disguise, such as positions and ids. A
+/// 16-bit float holds few of them. A product does not count, as it is how integers are dequantized.
+std::vector<bool> find_counts(const Graph& graph) {
+  std::vector<bool> counts(graph.nodes.size());
+  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.type.dtype != DType::float32) continue;
+    const auto is_count = [&](NodeId operand) { return counts[operand]; };
+    const auto is_count_or_constant = [&](NodeId operand) {
+      return counts[operand] || graph[operand].is<Constant>();
+    };
+    if (node.is(Fn::cast)) {
+      counts[id] = is_wide_integer(graph.operand(node, 0).type.dtype);
+    } else if (is_view(node) || node.is<Concat, Gather, Pad>()) {
+      counts[id] = std::ranges::any_of(node.inputs, is_count);
+    } else if (node.is(Fn::add) || node.is(Fn::sub) || node.is(Fn::div)) {
+      counts[id] = std::ranges::any_of(node.inputs, is_count) &&
+                   std::ranges::all_of(node.inputs, is_count_or_constant);
+    }
+  }
+  return counts;
+}
+
+bool adds_up(const Node& node) {
+  const auto* reduction = node.as<Reduce>();
+  const auto* pool = node.as<Pool>();
+  if (pool != nullptr) return pool->kind == Reduction::sum || pool->kind == Reduction::product;
+  return reduction != nullptr && reduction->kind != Reduction::min &&
+         reduction->kind != Reduction::max;
+}
+
 class Assigner {
  public:
   Assigner(const Graph& graph, const PrecisionPolicy& policy, const Reporter& reporter)
       : policy_(policy),
         reporter_(reporter),
         entries_(match_layers(graph, policy)),
-        coordinates_(find_coordinates(graph)) {}
+        coordinates_(find_coordinates(graph)),
+        counts_(find_counts(graph)) {}
 
   std::optional<Value> replace(Rewriter& rewriter, NodeId id) {
     const Graph& graph = rewriter.old();
@@ -106,14 +139,18 @@ class Assigner {
     if (precision == Precision::model || (is_half(wanted) && node.type.dtype == wanted)) {
       if (!node.is<Map>()) convert_operands(node, x, node.type.dtype);
     } else if (node.is_anchor()) {
-      if (auto* product = std::get_if<MatMul>(&op)) product->tf32 = precision == Precision::tf32;
-      if (auto* conv = std::get_if<Conv>(&op)) conv->tf32 = precision == Precision::tf32;
-      convert_operands(node, x, anchor_type(graph, node, x, wanted));
+      const bool exact = reads_counts(node);
+      const bool tf32 = precision == Precision::tf32 && !exact;
+      if (auto* product = std::get_if<MatMul>(&op)) product->tf32 = tf32;
+      if (auto* conv = std::get_if<Conv>(&op)) conv->tf32 = tf32;
+      convert_operands(node, x, exact ? DType::float32 : anchor_type(graph, node, x, wanted));
     } else if (node.is(Fn::cast)) {
-      // The model's own casts say where it may be narrow and where it must be wide.
-      std::get<Map>(op).dtype = is_half(node.type.dtype) ? wanted : DType::float32;
+      // A cast to the wanted type was kept above. Neither 16-bit float holds all that the other
+      // does.
+      std::get<Map>(op).dtype = DType::float32;
     } else if (auto* function = std::get_if<Map>(&op)) {
-      function->dtype = coordinates_[id] ? DType::float32 : retype_map(function->fn, x, wanted);
+      const bool is_wide = coordinates_[id] || (function->fn == Fn::mul && is_summed(rewriter, id));
+      function->dtype = is_wide ? DType::float32 : retype_map(function->fn, x, wanted);
     } else if (!is_view(node)) {
       convert_operands(node, x, follower_type(node, x, wanted));
     }
@@ -130,6 +167,18 @@ class Assigner {
   /// An attention's bias holds mask constants, and may have any float type.
   static size_t typed_operands(const Node& node) {
     return node.is<Attention>() ? 3 : node.is<Gather>() ? 1 : node.inputs.size();
+  }
+
+  bool reads_counts(const Node& node) const {
+    return std::ranges::any_of(std::span(node.inputs).first(typed_operands(node)),
+                               [&](NodeId operand) { return counts_[operand]; });
+  }
+
+  /// The terms of a dot product can overflow where the result, or its root, does not.
+  static bool is_summed(const Rewriter& rewriter, NodeId id) {
+    const Uses& uses = rewriter.uses();
+    return std::ranges::all_of(uses.consumers(id),
+                               [&](NodeId reader) { return adds_up(rewriter.old()[reader]); });
   }
 
   static void convert_operands(const Node& node, Values& x, DType dtype) {
@@ -190,18 +239,19 @@ class Assigner {
   DType follower_type(const Node& node, const Values& x, DType wanted) {
     if (node.is<Gather>()) {
       const Weight* table = viewed_weight(x[0]);
-      return table != nullptr && is_half(wanted) && survives(*table, wanted) ? wanted
-                                                                             : x[0].dtype();
+      // A table of larger numbers may hold ids, which must stay exact.
+      const bool narrows =
+          table != nullptr && is_half(wanted) && is_modest(*table) && survives(*table, wanted);
+      return narrows ? wanted : x[0].dtype();
     }
-    const auto* reduction = node.as<Reduce>();
-    const bool grows = reduction != nullptr &&
-                       (reduction->kind == Reduction::sum || reduction->kind == Reduction::product);
-    return is_half(wanted) && !grows && operands_allow(x, wanted) ? wanted : DType::float32;
+    // A mean cannot overflow, but mean(x²) - mean(x)² needs all of its digits.
+    return is_half(wanted) && !adds_up(node) && operands_allow(x, wanted) ? wanted : DType::float32;
   }
 
   bool may_leave_range(Fn fn, const Values& x) {
     switch (fn) {
       case Fn::exp:
+      case Fn::expm1:
       case Fn::pow:
       case Fn::sinh:
       case Fn::cosh:
@@ -251,6 +301,7 @@ class Assigner {
   const Reporter& reporter_;
   std::vector<int64_t> entries_;
   std::vector<bool> coordinates_;
+  std::vector<bool> counts_;
   std::map<const Weight*, double> magnitudes_;
 };
 

@@ -13,6 +13,8 @@ using namespace ir;
 
 /// Scales that are all below this would push the weights out of float16's range.
 constexpr double kLeastScale = 0x1p-10;
+/// Adding this much and taking it off again is a way to round, which folding would undo.
+constexpr double kRoundingShift = 0x1p22;
 
 struct Link {
   NodeId node = 0;
@@ -82,6 +84,8 @@ std::optional<Value> fold_chain(Rewriter& rewriter, const Chain& chain) {
     const Value constant = rewriter[link.constant];
     if (fn == Fn::mul || fn == Fn::div) {
       scale = map(fn, {scale, constant});
+    } else if (largest_magnitude(elements(constant)) >= kRoundingShift) {
+      return std::nullopt;
     } else if (!shift) {
       shift = literal(scale, 0);
     }

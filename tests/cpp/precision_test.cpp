@@ -141,7 +141,7 @@ TEST(AssignPrecision, WhatCannotLeaveTheRangeStaysLow) {
   for (const char* lines : {
            "y = mul h a",
            "c = constant f32[1,1] values=[1.5]\ny = div h c",
-           "y = reduce h kind=mean axes=[1]",
+           "y = reduce h kind=max axes=[1]",
            "y = softmax h axis=1",
            "y = pool h kind=max size=[2] step=[2] dilation=[1] before=[0] after=[0]",
            "c = constant f32[] values=[0]\ny = pad h c before=[0,1] after=[0,1]",
@@ -162,6 +162,8 @@ TEST(AssignPrecision, WhatMayLeaveTheRangeIsWide) {
            "y = add h x",
            "y = concat h x axis=1",
            "y = reduce h kind=sum axes=[1]",
+           "y = reduce h kind=mean axes=[1]",
+           "y = expm1 h",
            "c = constant f32[1,1] values=[1e6]\ny = mul h c",
            "c = constant f32[1,1] values=[1e-9]\ny = max h c",
            "c = constant f32[1,10] values=[0,-10000]\ny = add h c",
