@@ -27,7 +27,7 @@ int64_t through_reshape(int64_t fastest, const Dims& from, const Dims& to) {
 int64_t inherited_axis(const ir::Graph& graph, const Node& node,
                        const std::vector<int64_t>& fastest) {
   if (node.is<ir::Conv>()) return 1;
-  if (node.inputs.empty() || node.is_direct() || node.is<ir::MatMul, ir::Attention, ir::Gather>())
+  if (node.inputs.empty() || node.is_direct() || node.is<ir::MatMul, ir::Attention>())
     return kRowMajor;
   const Dims& source = graph.operand(node, 0).type.shape;
   const int64_t first = fastest[node.inputs[0]];
@@ -36,6 +36,11 @@ int64_t inherited_axis(const ir::Graph& graph, const Node& node,
   }
   if (node.is<ir::Reshape>()) {
     return first == kRowMajor ? first : through_reshape(first, source, node.type.shape);
+  }
+  if (const auto* gather = node.as<ir::Gather>()) {
+    if (first < gather->axis) return first;
+    const bool picked = first < gather->axis + std::ssize(node.inputs) - 1;
+    return picked ? kRowMajor : first + node.type.rank() - std::ssize(source);
   }
   if (const auto* transpose = node.as<ir::Transpose>()) {
     return std::ranges::find(transpose->perm, first == kRowMajor ? node.type.rank() - 1 : first) -
