@@ -1,4 +1,5 @@
 // Codes that share words: Pack and Unpack, and the block formats of GGUF files.
+#include <algorithm>
 #include <array>
 #include <numeric>
 
@@ -245,11 +246,12 @@ Value mxfp4(const Blocks& b) {
   return doubled_fp4(b.fields(1, 16, 4, 16)) * looked_up(b.bytes(0, 1), 256, half_power);
 }
 
-/// The scales are float8_e4m3fn without a sign, in which the code of NaN means 0.
+/// The scales have 4 bits of exponent, 3 of mantissa and no sign. The code 127 means 0.
 Value nvfp4(const Blocks& b) {
   const auto half_scale = [](int code) {
-    const float scale = decode_narrow(DType::float8_e4m3fn, code % 128);
-    return std::isnan(scale) ? 0 : scale / 2;
+    const int exponent = code / 8 % 16;
+    const auto significand = static_cast<float>(code % 8 + (exponent > 0 ? 8 : 0));
+    return code == 127 ? 0 : std::ldexp(significand, std::max(exponent, 1) - 11);
   };
   return scaled(doubled_fp4(b.fields(4, 32, 4, 8)), looked_up(b.bytes(0, 4), 256, half_scale));
 }
