@@ -51,7 +51,9 @@ class CudaBackend final : public backend::Backend {
   std::string fingerprint() const override {
     return fmt::format("{} sm_{}", gpu_.name, gpu_.hardware.capability);
   }
-  kernel::Target target() const override { return {.vector_operands = true}; }
+  kernel::Target target() const override {
+    return {.vector_operands = true, .tunes_across_ranges = true};
+  }
 
   std::shared_ptr<void> allocate(size_t bytes) override {
     const ContextScope scope(gpu_.context);
@@ -99,8 +101,17 @@ class CudaBackend final : public backend::Backend {
   void switch_stream(Stream next) override {
     // The earlier stream may no longer exist, so there is nothing to record an event on.
     const ContextScope scope(gpu_.context);
-    if (!is_capturing(static_cast<CUstream>(next)))
-      check(driver().cuCtxSynchronize(), "waiting for the GPU");
+    if (!is_capturing(next)) check(driver().cuCtxSynchronize(), "waiting for the GPU");
+  }
+
+  bool is_capturing(Stream stream) override {
+    const ContextScope scope(gpu_.context);
+    return cuda::is_capturing(static_cast<CUstream>(stream));
+  }
+
+  void with_device(const std::function<void()>& work) override {
+    const ContextScope scope(gpu_.context);
+    work();
   }
 
   std::shared_ptr<void> create_stream() override {

@@ -39,20 +39,25 @@ OwnRoutine::OwnRoutine(const Gpu& gpu, KernelSource source, backend::CodeCache& 
         "reserving shared memory");
 }
 
+size_t OwnRoutine::workspace(const Sizes& sizes) const {
+  return source_.passes ? source_.passes(sizes).workspace : 0;
+}
+
 void OwnRoutine::emit(const backend::Call& call, const Sizes& sizes, Launches& launches) const {
-  const int64_t blocks = evaluate(source_.blocks, sizes);
-  if (blocks <= 0) return;
-  if (blocks > std::numeric_limits<int>::max())
-    fail("a layer needs {} blocks, more than one launch can have; use smaller inputs", blocks);
-  KernelLaunch kernel{function_, static_cast<unsigned>(blocks),
-                      static_cast<unsigned>(source_.threads),
-                      static_cast<unsigned>(source_.shared_bytes), overlaps_};
-  for (size_t slot = 0; slot < call.pointers.size(); ++slot) {
-    kernel.words.push_back(device_address(call.pointers[slot]));
-    if (call.ports[slot] >= 0) kernel.ports.emplace_back(slot, call.ports[slot]);
+  for (const auto& [blocks, words] : passes_of(source_, sizes).launches) {
+    if (blocks > std::numeric_limits<int>::max())
+      fail("a layer needs {} blocks, more than one launch can have; use smaller inputs", blocks);
+    KernelLaunch kernel{function_, static_cast<unsigned>(blocks),
+                        static_cast<unsigned>(source_.threads),
+                        static_cast<unsigned>(source_.shared_bytes), overlaps_};
+    for (size_t slot = 0; slot < call.pointers.size(); ++slot) {
+      kernel.words.push_back(device_address(call.pointers[slot]));
+      if (call.ports[slot] >= 0) kernel.ports.emplace_back(slot, call.ports[slot]);
+    }
+    if (source_.passes) kernel.words.push_back(device_address(call.workspace));
+    kernel.words.insert(kernel.words.end(), words.begin(), words.end());
+    launches.emplace_back(std::move(kernel));
   }
-  for (const Dim symbol : source_.symbols) kernel.words.push_back(evaluate(symbol, sizes));
-  launches.emplace_back(std::move(kernel));
 }
 
 }  // namespace burnish::cuda

@@ -14,6 +14,7 @@ class OwnRoutine final : public Routine {
   OwnRoutine(const Gpu& gpu, KernelSource source, backend::CodeCache& code);
 
   std::vector<std::string> code_keys() const override { return {key_}; }
+  size_t workspace(const Sizes& sizes) const override;
   void emit(const backend::Call& call, const Sizes& sizes, Launches& launches) const override;
 
  private:

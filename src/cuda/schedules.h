@@ -1,4 +1,4 @@
-// The three families of kernels behind source.h.
+// The families of kernels behind source.h.
 #pragma once
 
 #include <functional>
@@ -21,6 +21,7 @@ struct Schedule {
 std::vector<Schedule> fused_schedules(const kernel::Problem& problem, const Hardware& hardware);
 std::vector<Schedule> product_schedules(const kernel::Problem& problem, const Hardware& hardware);
 std::vector<Schedule> attention_schedules(const kernel::Problem& problem, const Hardware& hardware);
+std::vector<Schedule> direct_schedules(const kernel::Problem& problem);
 
 /// Whether the offset and each stride other than 1 are whole 16-byte vectors.
 bool is_aligned(const kernel::Operand& operand, DType dtype);

@@ -12,6 +12,7 @@ namespace {
 std::vector<Schedule> schedules(const kernel::Problem& problem, const Hardware& hardware) {
   if (problem.product() != nullptr) return product_schedules(problem, hardware);
   if (problem.attention() != nullptr) return attention_schedules(problem, hardware);
+  if (problem.direct() != nullptr) return direct_schedules(problem);
   return fused_schedules(problem, hardware);
 }
 
@@ -24,6 +25,12 @@ bool is_aligned(const kernel::Operand& operand, DType dtype) {
   return whole(operand.offset) && std::ranges::count(operand.strides, 1) <= 1 &&
          std::ranges::all_of(operand.strides,
                              [&](Dim stride) { return stride == 1 || whole(stride); });
+}
+
+Passes passes_of(const KernelSource& source, const Sizes& sizes) {
+  if (source.passes) return source.passes(sizes);
+  const int64_t blocks = evaluate(source.blocks, sizes);
+  return blocks <= 0 ? Passes{} : Passes{{{blocks, evaluate(source.symbols, sizes)}}};
 }
 
 std::vector<std::string> own_tactics(const kernel::Problem& problem, const Sizes& sizes,

@@ -2,6 +2,7 @@
 // GPU.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,16 @@ struct Hardware {
   int shared_bytes = 0;  // The most that one block may have.
 };
 
+/// The launches of a kernel at one shape, in order.
+struct Passes {
+  struct Launch {
+    int64_t blocks = 0;
+    std::vector<int64_t> words;  ///< The arguments after the addresses.
+  };
+  std::vector<Launch> launches;
+  size_t workspace = 0;
+};
+
 /// The kernel takes one struct: an address for each slot, and then the value of each symbol.
 struct KernelSource {
   std::string name;
@@ -24,7 +35,12 @@ struct KernelSource {
   Dim blocks;
   int threads = 0;
   int shared_bytes = 0;
+  /// If set, it stands for `symbols` and `blocks`, and the workspace's address follows the slots'.
+  std::function<Passes(const Sizes&)> passes;
 };
+
+/// Leaves out launches that have no blocks.
+Passes passes_of(const KernelSource& source, const Sizes& sizes);
 
 /// At most `count` tactics, by the cost model's rank.
 std::vector<std::string> own_tactics(const kernel::Problem& problem, const Sizes& sizes,

@@ -23,7 +23,7 @@ bool holds(const Op& op) {
 }
 
 bool worth_folding(const Op& op, int64_t result_size, int64_t operand_size) {
-  if (holds<Stage, Scatter, Cumulate, TopK, Suppress>(op)) return false;
+  if (holds<Stage>(op)) return false;
   if (holds<Broadcast>(op)) return result_size <= kLargestBroadcast;
   if (holds<MatMul, Conv, Attention>(op)) return result_size <= kSmall && operand_size <= kSmall;
   return result_size <= std::max(kSmall, operand_size * (holds<Pad>(op) ? 16 : 1));

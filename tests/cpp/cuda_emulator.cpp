@@ -66,6 +66,8 @@ struct EmulatedRoutine final : backend::Routine {
     launcher = workshop.compile(source);
   }
 
+  size_t workspace(const Sizes& sizes) const override { return passes_of(source, sizes).workspace; }
+
   cuda::KernelSource source;
   Launcher launcher;
 };
@@ -83,9 +85,12 @@ class EmulatedList final : public backend::Executable {
         words.push_back(reinterpret_cast<int64_t>(call.ports[slot] < 0 ? call.pointers[slot]
                                                                        : ports[call.ports[slot]]));
       }
-      for (const Dim symbol : routine.source.symbols) words.push_back(evaluate(symbol, sizes_));
-      routine.launcher(words.data(), evaluate(routine.source.blocks, sizes_),
-                       routine.source.threads, routine.source.shared_bytes);
+      if (routine.source.passes) words.push_back(reinterpret_cast<int64_t>(call.workspace));
+      for (auto& [blocks, arguments] : passes_of(routine.source, sizes_).launches) {
+        arguments.insert(arguments.begin(), words.begin(), words.end());
+        routine.launcher(arguments.data(), blocks, routine.source.threads,
+                         routine.source.shared_bytes);
+      }
     }
   }
 

@@ -32,6 +32,9 @@ using namespace host_math;
 
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline double __longlong_as_double(i64 bits) { return __builtin_bit_cast(double, bits); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+// Fibers give way only at barriers, so this is atomic already.
+inline void atomicMax(int* target, int value) { *target = value > *target ? value : *target; }
 
 namespace {
 
