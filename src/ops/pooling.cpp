@@ -106,8 +106,8 @@ Outputs max_pool(const OnnxNode& node) {
 /// The p-norm of the elements that `sum` adds up.
 template <class Sum>
 Value lp_norm(const OnnxNode& node, const Sum& sum) {
-  const auto p = static_cast<double>(node.integer("p", 2));
-  if (p < 1) fail("its p is {}, but must be at least 1", p);
+  const double p = node.opset() < 2 ? node.real("p", 2) : static_cast<double>(node.integer("p", 2));
+  if (p <= 0) fail("its p is {}, but must be positive", p);
   const Value x = widened(node.input(0));
   const Value powers = p == 2 ? x * x : map(Fn::pow, {map(Fn::abs, {x}), literal(x, p)});
   const Value total = sum(powers);

@@ -121,8 +121,10 @@ std::vector<Axis> axes_from_sizes(const OnnxNode& node) {
 std::vector<Axis> read_axes(const OnnxNode& node) {
   Values scales;
   const size_t index = is_old(node) ? 1 : 2;
-  if (node.has("scales")) {
-    for (const double scale : node.reals("scales", {}))
+  if (node.has("scales") || node.has("height_scale")) {
+    const std::vector<double> oldest{1, 1, node.real("height_scale", 1),
+                                     node.real("width_scale", 1)};
+    for (const double scale : node.reals("scales", oldest))
       scales.push_back(node.builder().scalar(scale, DType::float32));
   } else if (is_given(node, 3)) {
     if (is_given(node, 2) && ir::is_static(node.input(2).shape()))
@@ -232,9 +234,12 @@ class Resizer {
     if (is_old(node_)) return select(less(move.axis.scale, number(1)), up, down);
     if (rounding_ == "floor") return down;
     if (rounding_ == "ceil") return up;
-    if (rounding_ == "round_prefer_floor") return select(less(down + 0.5, move.at), up, down);
+    // A tie that rounding has moved a little is still a tie.
+    constexpr double kTie = 1e-6;
+    const Value beyond = move.at - down - 0.5;
+    if (rounding_ == "round_prefer_floor") return select(less(number(kTie), beyond), up, down);
     if (rounding_ != "round_prefer_ceil") fail("\"{}\" is not a nearest_mode", rounding_);
-    return select(less(move.at, down + 0.5), down, up);
+    return select(less(beyond, number(-kTie)), down, up);
   }
 
   /// Whether each element is simply repeated, which is a view.

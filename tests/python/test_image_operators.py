@@ -97,6 +97,12 @@ def test_resize_follows_each_mode(device, transform, dynamic):
     check(device, nodes, *IMAGES, dynamic=dynamic)
 
 
+def test_a_tie_survives_the_rounding_of_the_scale(device):
+    nodes = resizes([np.array([37, 1])], axes=[2, 3])
+    nodes += resizes([floats(0.3, 1)], axes=[2, 3], nearest_mode="round_prefer_ceil")
+    check(device, nodes, {"x": normal(1, 2, 26, 1)})
+
+
 @SHAPES
 def test_resize_smooths_crops_and_keeps_proportions(device, dynamic):
     nodes = []
