@@ -41,13 +41,17 @@ Tensor expanded(const Tensor& x, const Shape& shape) {
 
 /// Folding scales whole weight tensors, so this is a plain loop. One operation in float32 gives
 /// the same bits as in double, rounded to float32.
-template <class Operation>
-Tensor float_arithmetic(const Shape& shape, const std::vector<Tensor>& x, Operation operation) {
-  const Tensor left = x[0].converted(DType::float32);
+template <class T>
+Tensor arithmetic(Fn fn, DType dtype, const Shape& shape, const std::vector<Tensor>& x) {
+  const Tensor left = x[0].converted(dtype);
   const Tensor a = left.shape() == shape ? left : expanded(left, shape);
-  Tensor b = expanded(x[1].converted(DType::float32), shape);
-  std::transform(a.data<float>(), a.data<float>() + a.size(), b.data<float>(), b.data<float>(),
-                 operation);
+  Tensor b = expanded(x[1].converted(dtype), shape);
+  const auto combine = [&](auto operation) {
+    std::transform(a.data<T>(), a.data<T>() + a.size(), b.data<T>(), b.data<T>(), operation);
+  };
+  if (fn == Fn::add) combine(std::plus{});
+  if (fn == Fn::sub) combine(std::minus{});
+  if (fn == Fn::mul) combine(std::multiplies{});
   return b;
 }
 
@@ -56,9 +60,11 @@ Tensor map(Fn fn, DType dtype, const Shape& shape, const std::vector<Tensor>& op
   if (fn == Fn::bit_cast && dtype != DType::boolean) {
     return {dtype, shape, operands[0].data(), std::make_shared<Tensor>(operands[0])};
   }
-  if (compute_type(dtype) == DType::float32) {
-    if (fn == Fn::add) return float_arithmetic(shape, operands, std::plus{}).converted(dtype);
-    if (fn == Fn::mul) return float_arithmetic(shape, operands, std::multiplies{}).converted(dtype);
+  if (fn == Fn::add || fn == Fn::sub || fn == Fn::mul) {
+    if (dtype == DType::int32) return arithmetic<std::uint32_t>(fn, dtype, shape, operands);
+    if (compute_type(dtype) == DType::float32) {
+      return arithmetic<float>(fn, DType::float32, shape, operands).converted(dtype);
+    }
   }
   Tensor result(dtype, shape);
   std::vector<Shape> strides;

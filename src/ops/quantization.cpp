@@ -130,8 +130,7 @@ Value dequantize(const OnnxNode& node) {
   Value x = cast(layout.split(node.input(0)), wide);
   if (node.has_input(2)) {
     require_same_type(node.input(2), node.input(0).dtype());
-    // A sum folds into a large weight faster than a difference.
-    x = x + map(Fn::neg, {cast(layout.parameter(node.input(2)), wide)});
+    x = x - cast(layout.parameter(node.input(2)), wide);
   }
   return layout.join(map(Fn::mul, dtype, {x, cast(scale, wide)}));
 }
