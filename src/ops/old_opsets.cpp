@@ -1,0 +1,57 @@
+#include "ops/old_opsets.h"
+
+#include <algorithm>
+
+#include "core/tensor.h"
+#include "ops/onnx_node.h"
+
+namespace burnish::ops {
+namespace {
+
+/// The opset from which each of these operators has meant what it does in opset 7.
+const std::map<std::string_view, int64_t> kChanged{
+    {"Cast", 6}, {"GlobalLpPool", 2}, {"LpPool", 2},  {"Pad", 2},
+    {"Selu", 6}, {"Tile", 6},         {"Upsample", 7}};
+
+/// Appends axes of size 1, so that NumPy's broadcasting lines `x` up with `axis` of `target`.
+Value starting_at(Value x, int64_t axis, Value target) {
+  if (axis + x.rank() > target.rank()) {
+    fail("{} does not fit into {} from axis {}", to_string(x.shape()), to_string(target.shape()),
+         axis);
+  }
+  Dims shape = x.shape();
+  shape.resize(target.rank() - axis, 1);
+  return reshape(x, shape);
+}
+
+}  // namespace
+
+void upgrade(onnx::Node& node, std::vector<std::optional<Value>>& inputs, int64_t opset) {
+  const std::string& op = node.op_type;
+  if (const auto found = kChanged.find(op); found != kChanged.end() && opset < found->second) {
+    fail<UnsupportedError>(
+        "its form before opset {} is not supported; convert the model with onnx.version_converter",
+        found->second);
+  }
+  const std::optional<Value> first = inputs.empty() ? std::nullopt : inputs[0];
+  if (!first) return;
+  const OnnxNode old(node, inputs, opset, *first->builder);
+  if ((op == "BatchNormalization" || op == "Dropout") && !old.flag("is_test")) {
+    fail<UnsupportedError>("is_test is 0, and Burnish does not train");
+  }
+  if (old.flag("broadcast") && old.has("axis")) {
+    const Value second = old.input(1);
+    inputs[1] = starting_at(second, old.axis(0, first->rank()), *first);
+  }
+  if (op == "PRelu" && old.input(1).rank() == 1 && first->rank() > 1) {
+    inputs[1] = starting_at(old.input(1), 1, *first);
+  }
+  if (op == "Reshape" && opset < 5) {
+    const Shape& shape = old.attribute<Shape>("shape");
+    inputs = {first, old.builder().constant(integer_tensor({std::ssize(shape)}, shape))};
+    node.inputs = {node.inputs[0], "shape"};
+  }
+  if (op == "Concat") node.attributes.try_emplace("axis", int64_t{1});
+}
+
+}  // namespace burnish::ops
