@@ -14,48 +14,6 @@ bool mentions_any(Dim size, const Dims& symbols) {
   return std::ranges::any_of(symbols, [&](Dim symbol) { return depends_on(size, symbol); });
 }
 
-Dim is_nonzero(Dim value) { return min(max(value, -value), 1); }
-
-/// The one element of a tensor, if comparisons and logic make it from sizes alone.
-std::optional<Dim> formula_of(Value value, int& steps_left) {
-  if (is_float(value.dtype()) || product(value.shape()) != 1 || --steps_left < 0) {
-    return std::nullopt;
-  }
-  if (const std::optional<Dims> known = dims_of(value)) {
-    // Exporters write "no limit" as the largest integer, and differences of it would overflow.
-    constexpr int64_t kLargest = int64_t{1} << 48U;
-    const int64_t number = known->front().constant_term();
-    return number > kLargest || number < -kLargest ? std::nullopt : std::optional(known->front());
-  }
-  if (!value.node().is<Map, Reshape>()) return std::nullopt;
-  Dims x;
-  for (size_t i = 0; i < value.node().inputs.size(); ++i) {
-    const std::optional<Dim> operand = formula_of(value.operand(i), steps_left);
-    if (!operand) return std::nullopt;
-    x.push_back(*operand);
-  }
-  if (value.node().is<Reshape>()) return x[0];
-  switch (value.node().as<Map>()->fn) {
-    case Fn::cast:
-      if (value.dtype() == DType::boolean) return is_nonzero(x[0]);
-      return value.operand(0).dtype() == DType::boolean ? std::optional(x[0]) : std::nullopt;
-    case Fn::equal:
-      return 1 - is_nonzero(x[0] - x[1]);
-    case Fn::less:
-      return min(max(x[1] - x[0], 0), 1);
-    case Fn::less_equal:
-      return min(max(x[1] - x[0] + 1, 0), 1);
-    case Fn::logical_not:
-      return 1 - x[0];
-    case Fn::logical_and:
-      return min(x[0], x[1]);
-    case Fn::logical_or:
-      return max(x[0], x[1]);
-    default:
-      return std::nullopt;
-  }
-}
-
 /// Emits the Results of one node. Sizes that are equal inside it share a symbol outside.
 class Results {
  public:
@@ -167,8 +125,7 @@ bool sizes_follow_trip(const Graph& body) {
 
 bool is_true(const std::optional<Value>& flag) {
   if (!flag) return true;
-  int steps = 1;
-  return formula_of(*flag, steps) == Dim(1);
+  return dims_of(*flag) == Dims{1};
 }
 
 std::optional<Values> unroll(Builder& builder, int64_t trips, Values carried,
@@ -390,9 +347,8 @@ BodyBuilder::Finished BodyBuilder::finish(const Values& outputs) {
 
 Dim condition_of(Value flag) {
   flag = cast(reshape(flag, {}), DType::boolean);
-  int steps = 32;
-  const std::optional<Dim> formula = formula_of(flag, steps);
-  return formula ? *formula : flag.builder->read_size(flag);
+  const std::optional<Dims> known = dims_of(flag);
+  return known ? known->front() : flag.builder->read_size(flag);
 }
 
 bool depends_on_data(Dim size) {

@@ -67,7 +67,8 @@ void assume(ir::Builder& builder, Dim condition, bool outcome) {
   collect_variables(condition, symbols);
   if (symbols.size() == 1) {
     const Dim size = symbols[0];
-    const Dim is_one = 1 - min(max(size - 1, 1 - size), 1);
+    const auto number = [&](Dim dim) { return builder.dim_values({DType::int64}, {dim}); };
+    const Dim is_one = ir::condition_of(map(Fn::equal, {number(size), number(1)}));
     if (condition == is_one && outcome) return builder.require(Need::equal, size, 1);
     if (condition == is_one && provably_le(1, size)) return builder.require(Need::at_most, 2, size);
   }
@@ -253,7 +254,8 @@ class LoopImporter {
     Dims shape(added.shape().begin() + 1, added.shape().end());
     shape[0] = shape[0] * added.shape()[0];
     const Value elements = reshape(added, shape);
-    return Item::from_stack(head.values.empty() ? elements : concat({head.stacked(), elements}, 0));
+    return Item::from_stack(head.values.empty() ? elements
+                                                : ir::concat({head.stacked(), elements}, 0));
   }
 
   const ItemNode& node_;

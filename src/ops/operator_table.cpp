@@ -17,6 +17,7 @@ OperatorTable packing_operators();
 OperatorTable pooling_operators();
 OperatorTable quantization_operators();
 OperatorTable random_operators();
+OperatorTable recurrent_operators();
 OperatorTable reduction_operators();
 OperatorTable resize_operators();
 OperatorTable sampling_operators();
@@ -41,6 +42,7 @@ const OperatorTable& operator_table() {
     all.merge(pooling_operators());
     all.merge(quantization_operators());
     all.merge(random_operators());
+    all.merge(recurrent_operators());
     all.merge(reduction_operators());
     all.merge(resize_operators());
     all.merge(sampling_operators());
