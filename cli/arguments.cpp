@@ -26,8 +26,8 @@ void add_build_options(CLI::App& command, Arguments& arguments) {
                "The precision of the nodes whose names match. Later patterns win");
   add_repeated(command, "--io-format", "NAME=FORMAT", arguments.io_formats,
                "The type or layout of an input or output, such as x=uint8:hwc");
-  add_repeated(command, "--padded-output", "NAME", arguments.padded_outputs,
-               "Give an output whose size depends on data padded to its bound, with a count");
+  add_repeated(command, "--pad-output", "NAME", arguments.padded_outputs,
+               "Pad an output whose size depends on data to its bound, and add NAME_count");
   add_repeated(command, "--profile", "NAME=RANGE,...", arguments.profiles,
                "One of several profiles, each tuned separately");
   command

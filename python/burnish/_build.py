@@ -60,8 +60,8 @@ def build(
         precision: "fp32", "tf32", "fp16" or "bf16". The default is the model's own types.
         layer_precisions: Precisions by node-name pattern. Later entries win.
         io_formats: By input or output name: a type, "chw", "hwc" or "type:layout".
-        padded_outputs: Outputs whose size depends on data, to be given padded to their bound,
-            each with a count. The run then need not wait to read their size.
+        padded_outputs: Outputs whose size depends on data, to be padded with zeros to their
+            bound. Each gets a further output "NAME_count" with its true size.
         shapes: By input name: a shape, or (min, opt, max). A list gives several profiles.
         threads: CPU threads. 0 means every core that the process may use.
         optimization_level: 0 times nothing. Each level up to 5 times more candidates.

@@ -15,6 +15,7 @@
 #include "core/fail.h"
 #include "ir/scopes.h"
 #include "ops/import.h"
+#include "passes/pad_outputs.h"
 #include "passes/passes.h"
 
 namespace burnish::builder {
@@ -55,6 +56,7 @@ PortableModel optimize(const onnx::Model& model, const BuildOptions& options,
   const ops::Signature signature =
       ops::resolve_signature(model, options.profiles, options.io_formats);
   ir::Graph graph = ops::import_model(model, signature);
+  graph = passes::pad_outputs(std::move(graph), options.padded_outputs, reporter);
   graph = ir::everywhere(std::move(graph), [&](const ir::Graph& part) {
     ir::Graph better = passes::recognize_norms(part);
     better = passes::recognize_attention(better);
