@@ -201,8 +201,9 @@ Network Network::subgraph() const {
 }
 
 std::vector<std::string> supported_operators() {
-  std::vector<std::string> names;
+  std::vector<std::string> names = ops::structural_operators();
   for (const auto& entry : ops::operator_table()) names.push_back(entry.first);
+  std::ranges::sort(names);
   return names;
 }
 

@@ -11,6 +11,7 @@
 #include "onnx/order.h"
 #include "ops/item.h"
 #include "ops/old_opsets.h"
+#include "plugin/operators.h"
 
 namespace burnish::ops {
 namespace {
@@ -58,8 +59,8 @@ class Refusals : public UnsupportedError {
       lines += fmt::format("\n  {}: {}", reason, quoted_list(names));
     }
     return fmt::format(
-        "{} unsupported node{} (opset {}):{}\nexport the model without them; "
-        "docs/operators.md lists what is supported",
+        "{} unsupported node{} (opset {}):{}\nexport the model without them, or supply them "
+        "with --plugin; docs/operators.md lists what is supported",
         seen_.size(), seen_.size() == 1 ? "" : "s", opset, lines);
   }
 
@@ -209,7 +210,8 @@ class GraphImporter {
   }
 
   bool is_known(const onnx::Node& node) const {
-    return is_built_in(full_name(node)) || function_for(node) != nullptr;
+    return is_built_in(full_name(node)) || function_for(node) != nullptr ||
+           plugin::supplies(full_name(node));
   }
 
   void set_source(ir::Builder& builder, const std::string& name) {
@@ -286,7 +288,9 @@ class GraphImporter {
       if (job.inputs.emplace_back(job.scope.find(name)).kind == Kind::lost) return std::nullopt;
     }
     Items results;
-    if (function != nullptr) {
+    if (plugin::supplies(full_name(node))) {
+      results = call_plugin(job);
+    } else if (function != nullptr) {
       results = inline_call(job, *function);
     } else if (const auto found = item_operators().find(full_name(node));
                found != item_operators().end()) {
@@ -298,6 +302,25 @@ class GraphImporter {
     }
     for (size_t i = results.size(); i < job.needed.size(); ++i) {
       if (job.needed[i]) fail<UnsupportedError>("its output {} is not implemented", i);
+    }
+    return results;
+  }
+
+  static Items call_plugin(const Job& job) {
+    Items given = job.inputs;
+    while (!given.empty() && given.back().kind == Kind::omitted) given.pop_back();
+    Values inputs;
+    for (const Item& item : given) {
+      if (item.kind == Kind::omitted) {
+        fail<UnsupportedError>("its input {} is left out, and a plugin may lack only its last ones",
+                               inputs.size());
+      }
+      inputs.push_back(item.tensor());
+    }
+    ir::Builder& builder = job.scope.place.builder;
+    Items results;
+    for (const Value value : plugin::lower(full_name(job.node), job.node, inputs, builder)) {
+      results.push_back(Item::of(value));
     }
     return results;
   }
