@@ -80,17 +80,32 @@ Value scatter_by_reduction(const OnnxNode& node, Value data, const Values& indic
   return scatter({0, true, kinds.at(name)}, data, indices, updates);
 }
 
+/// Drops the trailing axes along which the indices only repeat, over all of the data. Exporters
+/// write a scatter of whole rows so, and it then needs one index for each row.
+Value without_repeats(Value indices, const Dims& data, int64_t axis) {
+  if (!indices.node().is<ir::Broadcast>()) return indices;
+  Dims shape = indices.shape();
+  Dims source = indices.operand(0).shape();
+  while (std::ssize(shape) > axis + 1 && source.back() == 1 &&
+         shape.back() == data[shape.size() - 1]) {
+    shape.pop_back();
+    source.pop_back();
+  }
+  return broadcast(reshape(indices.operand(0), source), shape);
+}
+
 Value scatter_elements(const OnnxNode& node) {
   const Value data = node.input(0);
   const Value chosen = node.input(1);
   if (chosen.rank() != data.rank())
     fail("data has rank {}, but indices {}", data.rank(), chosen.rank());
   const int64_t axis = node.axis(0, data.rank());
+  const Value rows = without_repeats(chosen, data.shape(), axis);
   Values indices;
-  for (int64_t i = 0; i < data.rank(); ++i) {
-    if (i != axis) node.builder().require(Kind::at_most, chosen.shape()[i], data.shape()[i]);
-    indices.push_back(i == axis ? checked(chosen, data.shape()[i])
-                                : positions(node.builder(), chosen.shape(), i));
+  for (int64_t i = 0; i < rows.rank(); ++i) {
+    if (i != axis) node.builder().require(Kind::at_most, rows.shape()[i], data.shape()[i]);
+    indices.push_back(i == axis ? checked(rows, data.shape()[i])
+                                : positions(node.builder(), rows.shape(), i));
   }
   return scatter_by_reduction(node, data, indices,
                               fitted(node.input(2), chosen.shape(), "updates"));

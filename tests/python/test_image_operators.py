@@ -332,6 +332,17 @@ def test_roi_align_takes_any_number_of_regions(device):
         assert relative_error(engine.run(feeds)["y"], reference(model, feeds)["y"]) <= 1e-5
 
 
+@pytest.mark.parametrize(("axis", "shape"), [(0, [2, 4, 5]), (0, [2, 3, 5]), (1, [3, 2, 5])])
+def test_regions_are_scattered_by_an_expanded_index(device, axis, shape):
+    rows = np.expand_dims([2, -3], [1 - axis, 2])
+    nodes = [node("Expand", "rows", np.array(shape))]
+    nodes += [
+        node("ScatterElements", "x", "y0_0", normal(*shape, seed=1), axis=axis, reduction=kind)
+        for kind in ["none", "add"]
+    ]
+    check(device, nodes, {"x": normal(3, 4, 5), "rows": rows})
+
+
 WINDOWS = [
     {"kernel_shape": [3, 2], "strides": [2, 3], "pads": [1, 0, 1, 1], "ceil_mode": 1},
     {"kernel_shape": [2, 2], "strides": [3, 2], "dilations": [2, 3], "ceil_mode": 1},
