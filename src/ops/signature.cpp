@@ -162,6 +162,9 @@ Signature resolve_signature(const onnx::Model& model, const std::vector<Profile>
   std::vector<std::vector<onnx::Axis>> axes;
   for (const onnx::ValueInfo& input : inputs) {
     with_location(fmt::format("input \"{}\"", input.name), [&] {
+      if (input.is_sequence) {
+        fail<UnsupportedError>("it is a sequence; export the model with an input for each element");
+      }
       const IoFormat format = signature.formats[input.name];
       const DType dtype = require_dtype(input.type_code);
       signature.inputs.push_back({input.name, {format.dtype.value_or(dtype), {}}, dtype});
