@@ -2,6 +2,7 @@
 
 JOBS ?= $(shell nproc)
 BIN := .venv/bin
+SLOW := pretrained or full_size
 CXX_FOLDERS := include src cli python examples tests/cpp
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.h' -o -name '*.cpp' -o -name '*.cuh')
 
@@ -10,7 +11,7 @@ configure = cmake -S . -B build -G Ninja --log-level=WARNING \
 	-DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -DBURNISH_TESTS=$(1)
 install = cmake --build build -j $(JOBS) && cmake --install build --prefix .venv >/dev/null
 
-.PHONY: build setup demo build-tests test test-gpu lint format
+.PHONY: build setup demo build-tests test test-models test-gpu lint format
 .NOTPARALLEL:
 
 build:
@@ -30,7 +31,11 @@ build-tests: setup
 
 test: build-tests
 	build/tests/cpp/burnish_tests --gtest_brief=1
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m 'not ($(SLOW))'
+
+# Whole models, most of them downloaded. Each prints its error.
+test-models: build-tests
+	$(BIN)/python -m pytest -s -m '$(SLOW)'
 
 test-gpu: build-tests
 	cmake --install build --prefix .venv --component tests >/dev/null

@@ -21,7 +21,7 @@ Dim resolve(ir::Builder& builder, Dim position, Dim size, Dim low, Dim high) {
     const int64_t reach = position.value() < 0 ? -(position.value() + 1) : position.value();
     if (!size.is_constant() || size.value() <= reach) {
       if (reach < kFarthest) builder.require(Kind::at_most, size, reach);
-      return position.value() < 0 ? low : high;
+      return position.value() < 0 ? min(low, high) : high;
     }
   }
   if (assume_not_negative(builder, -1 - position)) return min(max(position + size, low), high);
@@ -48,14 +48,15 @@ Value slice_by_formulas(Value x, int64_t axis, Dim from, Dim to, int64_t step) {
   ir::Builder& builder = *x.builder;
   const Dim size = x.shape()[axis];
   const Dim high = step > 0 ? size : size - 1;
-  Dim start = resolve(builder, from, size, 0, high);
+  const Dim start = resolve(builder, from, size, 0, high);
   const Dim end = resolve(builder, to, size, step > 0 ? 0 : -1, high);
-  Dim count = max(ceil_div(step > 0 ? end - start : start - end, Dim(std::abs(step))), 0);
+  const Dim count = max(ceil_div(step > 0 ? end - start : start - end, Dim(std::abs(step))), 0);
   // The first or last element of an axis broadcasts and squeezes only if its size is plainly 1.
-  if (const Dim usual = ir::unless_empty(count); usual == 1 && count != 1) {
+  if (count != 1 && ir::unless_empty(count) == 1) {
     builder.require(Kind::at_most, 1, size);
-    start = ir::unless_empty(start);
-    count = usual;
+    builder.require(Kind::equal, count, 1);
+    builder.require(Kind::equal, start, ir::unless_empty(start));
+    return slice(x, axis, ir::unless_empty(start), 1);
   }
   return slice(x, axis, start, count, step);
 }

@@ -319,6 +319,21 @@ TEST_P(Backends, AttentionWithGroupedHeadsAndSymbolicLengths) {
                     {{"s", 30}});
 }
 
+TEST_P(Backends, AnchorsWhoseDepthIsZeroOnlyAtRunTime) {
+  for (const char* type : {"f32", "f16"}) {
+    check(Attention{.type = type, .keys = "_n0", .bias = "f32[2,1,1,_n0]"}.text(), {{"_n0", 0}});
+    check(fmt::format(R"(
+      a = input {0}[5,_n0]
+      b = input {0}[_n0,8]
+      c = input {0}[5,8]
+      p = matmul a b
+      y = add p c
+      return y)",
+                      type),
+          {{"_n0", 0}});
+  }
+}
+
 TEST_P(Backends, AttentionBiasBroadcasts) {
   check(Attention{.type = "f16", .bias = "f16[1,2,9,11]"}.text());
   for (const char* bias : {"f32[2,2,9,11]", "f32[1,1,9,1]", "f16[2,1,1,11]", "bf16[1,2,9,1]"}) {

@@ -129,6 +129,20 @@ TEST_P(Backends, ScalarsAndEmptyTensors) {
         {{"n", 1}});
 }
 
+TEST_P(Backends, NothingIsReadFromWhatIsEmptyAtRunTime) {
+  const std::string text = R"(
+    x = input f32[_n0,_n1]
+    z = input f32[3]
+    t = transpose x perm=[1,0]
+    flat = reshape t shape=[_n0*_n1]
+    joined = concat flat z axis=0
+    y = exp joined
+    sum = reduce flat kind=sum axes=[0]
+    return y sum)";
+  check(text, {{"_n0", 0}, {"_n1", 2}});
+  check(text, {{"_n0", 2}, {"_n1", 0}});
+}
+
 TEST_P(Backends, Transposes) {
   check("x = input f32[37,70]\ny = transpose x perm=[1,0]\nreturn y");
   for (const char* type : {"f32", "f16", "u8", "i64"}) {

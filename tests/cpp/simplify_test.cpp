@@ -129,14 +129,16 @@ TEST(ShapeFolding, ArithmeticOnSizesBecomesFormulas) {
             graph("x = input f32[n,m]\ns = dim_value type=i64[2] values=[2*m,2]\nreturn s"));
 }
 
-TEST(ShapeFolding, AComparisonFoldsOnlyOnProof) {
+TEST(ShapeFolding, AComparisonIsAConstantOnlyOnProof) {
   const std::string text = R"(
     x = input f32[n]
     size = dim_value type=i64[1] values=[n]
     other = constant i64[1] values=[3]
     same = equal size other
     return same)";
-  EXPECT_TRUE(keeps(simplify, text));
+  const ir::Graph folded = simplify(ir::parse_graph(text));
+  const Dim same = folded.nodes.back().as<ir::DimValue>()->values.front();
+  for (const int64_t n : {1, 2, 3, 4, 9}) EXPECT_EQ(evaluate(same, {{"n", n}}), n == 3 ? 1 : 0);
   EXPECT_EQ(after(simplify, with(text, "values=[3]", "values=[-1]")),
             graph("x = input f32[n]\nsame = constant bool[1] values=[0]\nreturn same"));
 }

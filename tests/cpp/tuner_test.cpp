@@ -211,7 +211,7 @@ TEST(TuningSizes, DefaultsMoveToWhereTheModelAcceptsThem) {
   const Dim a = Dim::symbol("a");
   const Dim b = Dim::symbol("b");
   const auto settled = [](std::vector<ir::Constraint> constraints) {
-    const ops::Signature signature{.profiles = {{{{"a", 1}, {"b", 1}},
+    const ops::Signature signature{.profiles = {{{{"a", 0}, {"b", 0}},
                                                  {{"a", 128}, {"b", 128}},
                                                  {{"a", kUnbounded}, {"b", kUnbounded}}}},
                                    .defaulted = {"a", "b"}};

@@ -8,6 +8,12 @@ import graphs
 
 def pytest_addoption(parser):
     parser.addoption(
+        "--exports",
+        type=Path,
+        metavar="FOLDER",
+        help="keep the exports of the published models here, and reuse those that are there",
+    )
+    parser.addoption(
         "--minilm",
         type=Path,
         metavar="FOLDER",

@@ -12,12 +12,13 @@ def as_tensors(inputs):
 
 
 def export(model, inputs, path, exporter, axes=None):
-    """`model` takes `inputs` as *args. `axes` are dynamic in each of them."""
+    """`model` takes `inputs` as *args. `axes` are dynamic in each, or a list has each one's own."""
     options = {}
+    each = axes if isinstance(axes, list) else [axes] * len(inputs)
     if axes and exporter == "dynamo":
-        options["dynamic_shapes"] = (tuple(axes for _ in inputs),)
+        options["dynamic_shapes"] = (tuple(each),)
     elif axes:
-        options["dynamic_axes"] = dict.fromkeys(inputs, axes)
+        options["dynamic_axes"] = dict(zip(inputs, each, strict=True))
     with torch.no_grad():
         torch.onnx.export(
             model.eval(),

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import burnish
+import published
 import workloads
 from exporting import EXPORTERS, IMAGE_AXES, TEXT_AXES, as_tensors, export
 from graphs import TOLERANCES, references, relative_error, worst_error
@@ -19,6 +21,7 @@ pytestmark = pytest.mark.pretrained
 MINILM = "Xenova/all-MiniLM-L6-v2"
 BERT = "google-bert/bert-base-uncased"
 RESNET = "microsoft/resnet-50"
+PIPER = "rhasspy/piper-voices"
 VIT = "google/vit-base-patch16-224"
 
 # Each model's own mean and standard deviation.
@@ -142,3 +145,51 @@ def test_minilm_matches_onnx_runtime(pytestconfig, device, precision):
     batches = sentence_batches(tokenizer, ["input_ids", "attention_mask", "token_type_ids"])
     error = measure(MINILM, path, batches, references(path, batches), device, precision)
     assert error <= TOLERANCES[precision]
+
+
+@pytest.fixture(
+    scope="module",
+    # The script exporter has no form of torch.diff, which Whisper's decoder calls.
+    params=[
+        f"{name}-{exporter}"
+        for name in published.MODELS
+        for exporter in EXPORTERS
+        if (name, exporter) != ("whisper_decoder", "script")
+    ],
+)
+def published_model(request, pytestconfig, tmp_path_factory):
+    name, exporter = request.param.split("-")
+    repository, prepare = published.MODELS[name]
+    fetch(repository, "config.json")
+    model, batches, axes = prepare(fetch(repository, "model.safetensors").parent)
+    kept = pytestconfig.getoption("--exports")
+    folder = kept / request.param if kept else tmp_path_factory.mktemp("published")
+    path = folder / "model.onnx"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        export(model, batches[0], path, exporter, axes)
+    yield request.param, path, batches, references(path, batches)
+    if not kept:
+        shutil.rmtree(folder)
+
+
+def test_published_model_matches_onnx_runtime(published_model, device):
+    assert measure(*published_model, device, "fp32") <= TOLERANCES["fp32"]
+
+
+def test_piper_voice_matches_onnx_runtime(device):
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    path = fetch(PIPER, voice)
+    numbers = json.loads(fetch(PIPER, f"{voice}.json").read_text("utf-8"))["phoneme_id_map"]
+    batches = []
+    for phonemes, pace in [("həlˈoʊ wˈɜːld.", 1), ("ðə tɹˈeɪn lˈiːvz æt hˈæf pˈæst nˈaɪn.", 1.2)]:  # noqa: RUF001
+        ids = [numbers[symbol][0] for symbol in "_".join(f"^{phonemes}$")]
+        batches.append(
+            {
+                "input": np.array([ids]),
+                "input_lengths": np.array([len(ids)]),
+                "scales": np.array([0, pace, 0], np.float32),  # The other two scale the noise.
+            }
+        )
+    error = measure(PIPER, path, batches, references(path, batches), device, "fp32")
+    assert error <= TOLERANCES["fp32"]

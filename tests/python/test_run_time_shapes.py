@@ -300,5 +300,27 @@ def test_the_last_element_of_an_axis_has_a_fixed_size():
 def test_bad_run_time_arguments_name_their_node(name, values):
     model = parse(*RUN_TIME[name][:2])
     engine = burnish.build(model, device="cpu")
-    with pytest.raises(burnish.InputError, match='node "[ay]"'):
+    with pytest.raises(burnish.InputError, match=r'node "[ay]"'):
         engine.run(feed(model, values))
+
+
+def test_a_broadcast_size_does_not_grow_along_a_chain():
+    def size_after(count):
+        steps = " ".join(f"t{i + 1} = Add(t{i}, {'qrp'[i % 3]})" for i in range(count))
+        body = f"t0 = Neg(p) {steps} y = Neg(t{count})"
+        model = parse("float[a] p, float[b] q, float[c] r", body)
+        return burnish.build(model, device="cpu").outputs[0].axes
+
+    assert size_after(2) == size_after(60)
+
+
+@pytest.mark.parametrize("step", [1, -1, 2])
+def test_constant_slices_of_an_axis_that_may_be_empty(step):
+    for start, end in itertools.product([-FAR - 1, -2, 0, 1, FAR - 1], repeat=2):
+        model = parse(
+            "float[n] x", ints(s=[start], e=[end], a=[0], p=[step]) + "y = Slice(x, s, e, a, p)"
+        )
+        engine = burnish.build(model, device="cpu", shapes={"x": ((0,), (2,), (9,))})
+        batches = [{"x": normal(n)} for n in range(4)]
+        for inputs, wanted in zip(batches, references(model, batches), strict=True):
+            np.testing.assert_array_equal(engine.run(inputs)["y"], wanted["y"], strict=True)
