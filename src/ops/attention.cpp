@@ -1,5 +1,6 @@
 // The standard attention operators, and rotary embeddings.
 #include "ops/attend.h"
+#include "ops/item.h"
 
 namespace burnish::ops {
 namespace {
@@ -103,6 +104,32 @@ Outputs attention(const OnnxNode& node) {
   return outputs;
 }
 
+/// Passes the tensor through the graph in that attribute, if there is one.
+Value modified(const ItemNode& node, std::string_view name, Value x) {
+  if (!node.has(name)) return x;
+  const onnx::Graph& graph = node.graph(name);
+  if (graph.inputs.size() != 1 || graph.outputs.size() != 1)
+    fail("\"{}\" must have one input and one output", name);
+  const DType declared = node.has("softmax_precision")
+                             ? require_dtype(node.integer("softmax_precision", 0))
+                             : x.dtype();
+  const Value y =
+      node.import(graph, node.here(), {Item::of(cast(x, declared))}, {true})[0].tensor();
+  return cast(with_shape(y, x.shape(), name), x.dtype());
+}
+
+/// Scores that are only shifted or masked are recognized as attention later.
+Items flex_attention(const ItemNode& node) {
+  const Value q = node.tensor(0);
+  const Attender attender(at_softmax_precision(node, q), node.tensor(1), node.tensor(2),
+                          given_scale(node));
+  if (!node.has("score_mod") && !node.has("prob_mod"))
+    return {Item::of(cast(attender.result(), q.dtype()))};
+  const Value scores = modified(node, "score_mod", attender.scores());
+  const Value weights = modified(node, "prob_mod", node.builder().emit(ir::Softmax{3}, {scores}));
+  return {Item::of(cast(attender.weighted_values(weights), q.dtype()))};
+}
+
 Value rotary_embedding(const OnnxNode& node) {
   const Value x = heads_of(node, 0, "num_heads");
   const int64_t given = node.integer("rotary_embedding_dim", 0);
@@ -120,6 +147,10 @@ Value rotary_embedding(const OnnxNode& node) {
 }
 
 }  // namespace
+
+ItemOperators flex_attention_operators() {
+  return {{"ai.onnx.preview.FlexAttention", flex_attention}};
+}
 
 OperatorTable attention_operators() {
   return {

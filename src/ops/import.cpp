@@ -21,6 +21,7 @@ using Kind = Item::Kind;
 const ItemOperators& item_operators() {
   static const ItemOperators table = [] {
     ItemOperators all = control_flow_operators();
+    all.merge(flex_attention_operators());
     all.merge(sequence_operators());
     return all;
   }();

@@ -73,6 +73,7 @@ struct ItemNode : OnnxNode {
 using ItemOperators = std::map<std::string, std::function<Items(const ItemNode&)>, std::less<>>;
 
 ItemOperators control_flow_operators();
+ItemOperators flex_attention_operators();
 ItemOperators sequence_operators();
 
 }  // namespace burnish::ops

@@ -24,6 +24,8 @@ OperatorTable sampling_operators();
 OperatorTable scatter_operators();
 OperatorTable selection_operators();
 OperatorTable shape_operators();
+OperatorTable signal_operators();
+OperatorTable stepwise_operators();
 
 const OperatorTable& operator_table() {
   static const OperatorTable table = [] {
@@ -49,6 +51,8 @@ const OperatorTable& operator_table() {
     all.merge(scatter_operators());
     all.merge(selection_operators());
     all.merge(shape_operators());
+    all.merge(signal_operators());
+    all.merge(stepwise_operators());
     return all;
   }();
   return table;
