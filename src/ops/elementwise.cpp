@@ -8,20 +8,6 @@ namespace {
 
 using ir::map;
 
-/// Before opset 7, it could name the axis of the first operand at which it starts.
-Value second_operand(const OnnxNode& node) {
-  const Value a = node.input(0);
-  const Value b = node.input(1);
-  if (!node.flag("broadcast") || !node.has("axis")) return b;
-  const int64_t trailing = a.rank() - node.axis(0, a.rank()) - b.rank();
-  if (trailing < 0) {
-    fail("{} does not fit into {} from that axis", to_string(b.shape()), to_string(a.shape()));
-  }
-  Dims shape = b.shape();
-  shape.insert(shape.end(), trailing, 1);
-  return reshape(b, shape);
-}
-
 Value as_real(Value x) {
   if (is_float(x.dtype())) return x;
   return cast(x, is_narrow(x.dtype()) ? DType::float32 : DType::float64);
@@ -29,15 +15,14 @@ Value as_real(Value x) {
 
 Importer direct(Fn fn) {
   return [fn](const OnnxNode& node) {
-    Values x = node.inputs();
+    const Values x = node.inputs();
     if (std::ssize(x) != info(fn).arity) fail("it has {} inputs, not {}", x.size(), info(fn).arity);
-    if (x.size() == 2) x[1] = second_operand(node);
     return map(fn, x);
   };
 }
 
 Importer swapped(Fn fn) {
-  return [fn](const OnnxNode& node) { return map(fn, {second_operand(node), node.input(0)}); };
+  return [fn](const OnnxNode& node) { return map(fn, {node.input(1), node.input(0)}); };
 }
 
 Value accumulate(Fn fn, const OnnxNode& node) {
@@ -63,7 +48,7 @@ Value reciprocal(const OnnxNode& node) {
 
 Value power(const OnnxNode& node) {
   const Value base = node.input(0);
-  const Value exponent = second_operand(node);
+  const Value exponent = node.input(1);
   DType dtype = base.dtype();
   if (!is_float(dtype)) dtype = is_float(exponent.dtype()) ? DType::float64 : DType::int64;
   return cast(map(Fn::pow, {cast(base, dtype), cast(exponent, compute_type(dtype))}), base.dtype());
@@ -94,7 +79,7 @@ Value is_infinite(const OnnxNode& node) {
 }
 
 Value exclusive_or(const OnnxNode& node) {
-  return map(Fn::logical_not, {map(Fn::equal, {node.input(0), second_operand(node)})});
+  return map(Fn::logical_not, {map(Fn::equal, {node.input(0), node.input(1)})});
 }
 
 Value clip(const OnnxNode& node) {
@@ -117,11 +102,7 @@ Value leaky_relu(const OnnxNode& node) {
 }
 
 Value prelu(const OnnxNode& node) {
-  const Value x = node.input(0);
-  Value slope = node.input(1);
-  // Before opset 7, a vector of slopes runs along the channels.
-  if (node.opset() < 7 && slope.rank() == 1 && x.rank() > 2) slope = along_axis(slope, 1, x.rank());
-  return where_negative(x, x * slope);
+  return where_negative(node.input(0), node.input(0) * node.input(1));
 }
 
 Value exponential_linear(Value x, double alpha, double input_scale = 1) {

@@ -312,8 +312,10 @@ Value dequantize_packed(const OnnxNode& node) {
     fail("its input is {}, but {} in {} takes {} bytes as uint8", to_string(x.node().type),
          to_string(shape), format.name, blocks * format.bytes);
   }
+  const DType dtype = require_dtype(node.integer("output_dtype", 1));
+  if (!is_float(dtype)) fail("its output_dtype is {}; use a float type", to_string(dtype));
   const Value y = format.decode(Blocks(reshape(x, {blocks, format.bytes})));
-  return cast(reshape(y, ir::to_dims(shape)), require_dtype(node.integer("output_dtype", 1)));
+  return cast(reshape(y, ir::to_dims(shape)), dtype);
 }
 
 }  // namespace

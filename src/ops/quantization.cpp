@@ -164,6 +164,9 @@ Value centered(const OnnxNode& node, size_t index, size_t zero_index, Along alon
   if (size_of(x.dtype()) != 1 || x.dtype() == DType::boolean) {
     fail("input {} is {}, not an 8-bit type; quantize it first", index, to_string(x.dtype()));
   }
+  if (is_narrow_float(x.dtype()) && node.proto().op_type != "QLinearMatMul") {
+    fail("input {} is {}; use int8 or uint8", index, to_string(x.dtype()));
+  }
   const DType wide = is_narrow_float(x.dtype()) ? DType::float32 : DType::int32;
   if (!node.has_input(zero_index)) return cast(x, wide);
   require_same_type(node.input(zero_index), x.dtype());

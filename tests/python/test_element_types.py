@@ -183,3 +183,13 @@ def test_shrink_takes_integers(device):
     x = np.array([-(2**60) - 1, -2, -1, 0, 1, 2, 2**60 + 1])
     y = run_node(device, "Shrink", x, lambd=1.5, bias=1.0)
     assert y.tolist() == [-(2**60), -1, 0, 0, 0, 1, 2**60]
+
+
+def test_forms_from_before_opset_7(device):
+    x = np.arange(-12, 12, dtype=np.float32).reshape(2, 3, 4)
+    row = np.float32([1, -2, 3])
+    for op, function in (("Sub", np.subtract), ("Greater", np.greater)):
+        y = run_node(device, op, x, row, opset=6, broadcast=1, axis=1)
+        assert_same(y, function(x, row[:, None]))
+    assert_same(run_node(device, "PRelu", x, row, opset=6), np.where(x < 0, x * row[:, None], x))
+    assert_same(run_node(device, "Cast", x, opset=5, to="INT32"), x.astype(np.int32))

@@ -8,6 +8,7 @@ import pytest
 from onnx import helper
 
 import burnish
+from graphs import parse
 from single_nodes import code_of, model_of, node_model, run_node
 
 COUNT = 40_000
@@ -93,3 +94,16 @@ def test_dropout_follows_its_training_input(device):
     y, mask = engine.run(feeds | {"x2": np.array(False)}).values()
     assert mask.all()
     np.testing.assert_array_equal(y, x)
+
+
+def test_each_trip_of_a_loop_draws_anew(device):
+    model = parse(
+        """(int64 trips) => (float[n,8] y) {
+            y = Loop<body = trip (int64 i, bool go) => (bool again, float[8] drawn) {
+                again = Identity(go)
+                drawn = RandomUniform<shape = [8]>()
+            }>(trips, "")
+        }"""
+    )
+    y = burnish.build(model, device=device).run({"trips": np.array(5)})["y"]
+    assert np.unique(y).size == 40
