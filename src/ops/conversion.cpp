@@ -1,9 +1,6 @@
 // Casts, and the operators on bits.
 #include "ops/conversion.h"
 
-#include <algorithm>
-#include <cctype>
-
 #include "core/narrow.h"
 #include "core/tensor.h"
 
@@ -37,12 +34,8 @@ Value cast_as(const OnnxNode& node, DType dtype) {
   return saturate ? saturating_cast(x, dtype) : cast(x, dtype);
 }
 
-/// Before opset 6 the attribute is the type's name.
-DType target_type(const OnnxNode& node) {
-  if (node.opset() >= 6) return require_dtype(node.attribute<int64_t>("to"));
-  std::string name = node.attribute<std::string>("to");
-  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
-  return name == "float" ? DType::float32 : name == "double" ? DType::float64 : parse_dtype(name);
+Value cast_to(const OnnxNode& node) {
+  return cast_as(node, require_dtype(node.attribute<int64_t>("to")));
 }
 
 Value reinterpret(const OnnxNode& node) {
@@ -97,7 +90,7 @@ OperatorTable conversion_operators() {
       {"BitwiseNot", bitwise_not},
       {"BitwiseOr", bitwise(Fn::bit_or)},
       {"BitwiseXor", bitwise(Fn::bit_xor)},
-      {"Cast", [](const OnnxNode& node) { return cast_as(node, target_type(node)); }},
+      {"Cast", cast_to},
       {"CastLike", [](const OnnxNode& node) { return cast_as(node, node.input(1).dtype()); }},
   };
 }

@@ -117,10 +117,8 @@ Value celu(const OnnxNode& node) {
 }
 
 Value selu(const OnnxNode& node) {
-  const bool old = node.opset() < 6;
-  const double alpha = node.real("alpha", old ? 1.6732F : 1.67326319217681884765625);
-  return exponential_linear(node.input(0), alpha) *
-         node.real("gamma", old ? 1.0507F : 1.05070102214813232421875);
+  return exponential_linear(node.input(0), node.real("alpha", 1.67326319217681884765625)) *
+         node.real("gamma", 1.05070102214813232421875);
 }
 
 Value thresholded_relu(const OnnxNode& node) {

@@ -1,6 +1,7 @@
 #include "ops/old_opsets.h"
 
 #include <algorithm>
+#include <cctype>
 
 #include "core/tensor.h"
 #include "ops/onnx_node.h"
@@ -21,6 +22,16 @@ Value starting_at(Value x, int64_t axis, Value target) {
   Dims shape = x.shape();
   shape.resize(target.rank() - axis, 1);
   return reshape(x, shape);
+}
+
+/// ONNX's number for a type that it spells as "INT32".
+int64_t type_code(const std::string& name) {
+  constexpr int64_t kLastOldType = 15;
+  const auto same_letter = [](unsigned char a, unsigned char b) { return std::tolower(a) == b; };
+  for (int64_t code = 1; code <= kLastOldType; ++code) {
+    if (std::ranges::equal(name, onnx::type_name(code), same_letter)) return code;
+  }
+  fail("\"{}\" is not an element type; use a name such as FLOAT or INT32", name);
 }
 
 }  // namespace
@@ -49,6 +60,12 @@ void upgrade(onnx::Node& node, std::vector<std::optional<Value>>& inputs, int64_
     const Shape& shape = old.attribute<Shape>("shape");
     inputs = {first, old.builder().constant(integer_tensor({std::ssize(shape)}, shape))};
     node.inputs = {node.inputs[0], "shape"};
+  }
+  if (op == "Cast" && opset < 6)
+    node.attributes["to"] = type_code(old.attribute<std::string>("to"));
+  if (op == "Selu" && opset < 6) {
+    node.attributes.try_emplace("alpha", double{1.6732F});
+    node.attributes.try_emplace("gamma", double{1.0507F});
   }
   if (op == "Concat") node.attributes.try_emplace("axis", int64_t{1});
 }

@@ -193,3 +193,5 @@ def test_forms_from_before_opset_7(device):
         assert_same(y, function(x, row[:, None]))
     assert_same(run_node(device, "PRelu", x, row, opset=6), np.where(x < 0, x * row[:, None], x))
     assert_same(run_node(device, "Cast", x, opset=5, to="INT32"), x.astype(np.int32))
+    y = run_node(device, "Selu", np.float32([1, -100]), opset=5)
+    np.testing.assert_allclose(y, [1.0507, -1.0507 * 1.6732], rtol=1e-6)
