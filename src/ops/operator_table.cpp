@@ -12,6 +12,7 @@ OperatorTable fused_layers_operators();
 OperatorTable indexing_operators();
 OperatorTable linear_operators();
 OperatorTable microsoft_attention_operators();
+OperatorTable ngrams_operators();
 OperatorTable normalization_operators();
 OperatorTable packing_operators();
 OperatorTable pooling_operators();
@@ -39,6 +40,7 @@ const OperatorTable& operator_table() {
     all.merge(indexing_operators());
     all.merge(linear_operators());
     all.merge(microsoft_attention_operators());
+    all.merge(ngrams_operators());
     all.merge(normalization_operators());
     all.merge(packing_operators());
     all.merge(pooling_operators());
