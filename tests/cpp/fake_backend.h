@@ -19,6 +19,7 @@ struct FakeTactic {
   std::size_t workspace = 0;
   bool wrong = false;
   bool broken = false;
+  double microseconds_per_element = 0;
 };
 
 struct FakeRoutine : backend::Routine {
@@ -41,7 +42,7 @@ struct FakeBackend : backend::Backend {
 
   Device device() const override { return Device::cpu(); }
   std::string fingerprint() const override { return hardware; }
-  kernel::Target target() const override { return {}; }
+  kernel::Target target() const override { return wants; }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     ++allocations;
@@ -69,6 +70,7 @@ struct FakeBackend : backend::Backend {
   std::shared_ptr<const backend::Routine> prepare(const kernel::Problem& problem,
                                                   const Sizes& /*sizes*/, const std::string& name,
                                                   backend::CodeCache& code) override {
+    ++preparations;
     const auto tactic = std::ranges::find(tactics, name, &FakeTactic::name);
     if (tactic == tactics.end() || tactic->broken) fail<DeviceError>("{} does not compile", name);
     const std::string key = hardware + name + problem.key();
@@ -80,22 +82,25 @@ struct FakeBackend : backend::Backend {
   }
 
   std::vector<backend::Measurement> measure(
-      const kernel::Problem& /*problem*/, const Sizes& /*sizes*/,
+      const kernel::Problem& problem, const Sizes& sizes,
       std::span<const backend::Routine* const> routines) override {
     std::vector<std::string>& race = races.emplace_back();
     std::vector<backend::Measurement> results;
     for (const backend::Routine* routine : routines) {
       const FakeTactic& tactic = static_cast<const FakeRoutine*>(routine)->tactic;
       race.push_back(tactic.name);
+      const double time = tactic.microseconds + tactic.microseconds_per_element *
+                                                    evaluate(problem.slots[0].elements, sizes);
       results.push_back(tactic.wrong ? backend::Measurement{{}, "its result is wrong"}
-                                     : backend::Measurement{tactic.microseconds, ""});
+                                     : backend::Measurement{time, ""});
     }
     return results;
   }
 
-  std::unique_ptr<backend::Executable> link(std::span<const backend::Call> /*calls*/,
+  std::unique_ptr<backend::Executable> link(std::span<const backend::Call> calls,
                                             const Sizes& /*sizes*/) override {
     ++links;
+    last_linked = static_cast<const FakeRoutine*>(calls.back().routine)->tactic.name;
     return std::make_unique<IdleExecutable>();
   }
 
@@ -103,6 +108,9 @@ struct FakeBackend : backend::Backend {
   std::string hardware;
   /// The tactics of each call to `measure`.
   std::vector<std::vector<std::string>> races;
+  kernel::Target wants;
+  std::string last_linked;
+  std::atomic<int> preparations = 0;
   int allocations = 0;
   int copies = 0;
   int switches = 0;

@@ -6,6 +6,7 @@
 #include "engine_harness.h"
 #include "fake_backend.h"
 #include "ir/text.h"
+#include "runtime/session.h"
 
 namespace burnish::engine_test {
 namespace {
@@ -46,6 +47,41 @@ class Tuner : public ::testing::Test {
   std::map<LogLevel, std::vector<std::string>> logs;
   Scratch scratch;
 };
+
+TEST_F(Tuner, EachPartOfARangeGetsItsOwnChoiceAndNoShapeTunes) {
+  backend = std::make_shared<FakeBackend>(
+      std::vector<FakeTactic>{{.name = "light", .microseconds_per_element = 1}, {"heavy", 200}});
+  backend->wants.tunes_across_ranges = true;
+  builder::PortableModel portable = portable_graph(graph);
+  portable.profiles = {{{{"n", 1}}, {{"n", 64}}, {{"n", 512}}}};
+  runtime::Session session(builder::module_of(builder::compile(portable, {}, backend, {})));
+  const std::pair before(backend->preparations.load(), backend->races.size());
+  EXPECT_EQ(before.second, 4);  // At 1, 8, 64 and 512.
+
+  const Tensor x(DType::float32, {512, 8});
+  for (int64_t rows = 512; rows >= 1; --rows) {
+    session.bind("x", {x.data(), x.dtype(), {rows, 8}});
+    session.enqueue(nullptr);
+    // 23 rows are nearer, by ratio, to 64 than to 8.
+    EXPECT_EQ(backend->last_linked, rows < 23 ? "light" : "heavy") << rows;
+  }
+  EXPECT_EQ(std::pair(backend->preparations.load(), backend->races.size()), before);
+}
+
+TEST_F(Tuner, NothingIsTimedAtSizesThatTheModelWouldRefuse) {
+  builder::PortableModel portable = portable_graph(R"(
+    x = input f32[12]
+    k = input i64[]
+    r = read_size k symbol=_n0 typical=5
+    m = reshape x shape=[_n0,2]
+    y = relu m
+    return y)");
+  portable.graph.constraints.push_back(
+      {ir::Constraint::Kind::equal, Dim::symbol("_n0", 0) * 2, 12});
+  backend = std::make_shared<FakeBackend>(tactics);
+  EXPECT_EQ(winner(builder::compile(portable, {}, backend, {})), "own");
+  EXPECT_THAT(backend->races, IsEmpty());
+}
 
 TEST_F(Tuner, TheFastestRightCandidateWins) {
   tactics = {{"own", 10},
