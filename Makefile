@@ -47,7 +47,7 @@ lint: build-tests
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	@echo clang-tidy; ls -S $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy-19 -p build \
+	@echo clang-tidy; ls -S $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy-22 -p build \
 		--quiet --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics
 
 format: setup
