@@ -5,6 +5,18 @@
 #include "ir/evaluate.h"
 
 namespace burnish::runtime {
+namespace {
+
+bool holds(const ir::Constraint& constraint, const Sizes& sizes) {
+  try {
+    return constraint.holds(sizes);
+  } catch (const InputError& error) {
+    fail("node \"{}\": {}; check the inputs that its sizes come from", constraint.origin,
+         error.what());
+  }
+}
+
+}  // namespace
 
 void set_size(const NamedSize& size, int64_t value, Sizes& sizes) {
   const Interval range = size.symbol.range();
@@ -30,7 +42,7 @@ int64_t compute_size(const Compute& compute, const Sizes& sizes) {
 void check_sizes(const Check& check, const Sizes& sizes) {
   using Kind = ir::Constraint::Kind;
   for (const ir::Constraint& constraint : check.constraints) {
-    if (constraint.holds(sizes)) continue;
+    if (holds(constraint, sizes)) continue;
     fail(
         "node \"{}\" does not accept the sizes that these inputs give: it has {} where it needs "
         "{}{}; check the inputs that they come from",
