@@ -70,28 +70,26 @@ Value tf_idf(const OnnxNode& node) {
     fail("its mode is \"{}\", and not TF, IDF or TFIDF", mode);
   }
   ir::Builder& builder = node.builder();
-  const Value counts = count_pool(node, with_rank(cast(x, DType::int64), 2));
+  Value counts = count_pool(node, with_rank(cast(x, DType::int64), 2));
   const auto& places = node.attribute<Shape>("ngram_indexes");
   if (counts.shape()[1] != std::ssize(places) || std::ranges::min(places) < 0) {
     fail("\"ngram_indexes\" must give a position for each of the pool's {} n-grams",
          to_string(counts.shape()[1]));
   }
+  if (mode == "IDF") counts = clamp(counts, 0, 1);
+  if (mode != "TF" && node.has("weights")) {
+    const auto& given = node.attribute<std::vector<double>>("weights");
+    if (given.size() != places.size()) {
+      fail("it has {} weights for {} n-grams", given.size(), places.size());
+    }
+    const Tensor weights(DType::float32, {std::ssize(given)});
+    std::ranges::copy(given, weights.data<float>());
+    counts = counts * builder.constant(weights);
+  }
   const Dim width = Dim(std::ranges::max(places)) + 1;
   const Value zeros = broadcast(builder.scalar(0, DType::float32), {counts.shape()[0], width});
   const Value indices = builder.constant(integer_tensor({std::ssize(places)}, places));
-  Value y = builder.emit(ir::Scatter{.axis = 1, .combine = true}, {zeros, indices, counts});
-
-  if (mode == "IDF") y = clamp(y, 0, 1);
-  if (mode != "TF" && node.has("weights")) {
-    // As in ONNX Runtime and ONNX's reference, a weight belongs to a position of the output.
-    const auto& given = node.attribute<std::vector<double>>("weights");
-    if (std::ssize(given) < width.value()) {
-      fail("it has {} weights for {} outputs", given.size(), width.value());
-    }
-    const Tensor weights(DType::float32, {width.value()});
-    std::copy_n(given.begin(), weights.size(), weights.data<float>());
-    y = y * builder.constant(weights);
-  }
+  const Value y = builder.emit(ir::Scatter{.axis = 1, .combine = true}, {zeros, indices, counts});
   return x.rank() == 1 ? reshape(y, {width}) : y;
 }
 
