@@ -1,5 +1,7 @@
+from collections import Counter
 from pathlib import Path
 
+import onnx
 import pytest
 
 import burnish
@@ -43,3 +45,18 @@ def mlp_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def mlp(device):
     return graphs.mlp_engine(device)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Prints how many of the counted ONNX node tests passed on each device."""
+    ran, passed = Counter(), Counter()
+    for outcome in ("passed", "failed", "xfailed"):
+        for report in terminalreporter.stats.get(outcome, []):
+            if device := dict(getattr(report, "user_properties", ())).get("counted node test on"):
+                ran[device] += 1
+                passed[device] += outcome == "passed"
+    for device, count in sorted(ran.items()):
+        terminalreporter.write_line(
+            f"onnx {onnx.__version__} node tests on {device}: {passed[device]} of {count} pass "
+            f"({passed[device] / count:.2%})"
+        )

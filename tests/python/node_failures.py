@@ -1,0 +1,48 @@
+"""The ONNX node tests that Burnish fails, each with its reason."""
+
+from typing import NamedTuple
+
+
+class Failure(NamedTuple):
+    names: str  # A regular expression for the whole name, less "test_".
+    reason: str
+    refused: bool = True  # False if it runs, and its result is outside the suite's tolerance.
+    devices: tuple[str, ...] = ("cpu", "cuda")
+
+
+KNOWN_FAILURES = [
+    # Among the counted cases.
+    Failure(
+        "logsoftmax_small_log_probability_.*_expanded.*",
+        "the graph spells out log(sum(exp(x))), yet expects digits that only log1p keeps",
+        refused=False,
+    ),
+    Failure(
+        "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+        "it counts the overhang of ceil_mode as padding; ONNX Runtime and Burnish do not",
+        refused=False,
+    ),
+    Failure(
+        "affine_grid_3d_align_corners_expanded",
+        "data decides between branches whose results differ in rank",
+    ),
+    # Outside them.
+    Failure("(adagrad|adam|momentum|nesterov_momentum)(_multiple)?", "training is left out"),
+    Failure("ai_onnx_ml_.*", "ai.onnx.ml is left out"),
+    Failure("image_decoder_.*", "image decoding is left out"),
+    Failure("(equal_string|regex_full_match|string_|strnormalizer).*", "strings are left out"),
+    Failure(
+        "bernoulli.*|training_dropout(_default)?(_mask)?",
+        "it expects the draws of NumPy's generator",
+        refused=False,
+    ),
+    Failure("if_opt", "data decides whether an optional is present"),
+    Failure(
+        "loop13_seq|loop16_seq_none|split_to_sequence_1",
+        "data decides the length of a sequence that is an output",
+    ),
+    Failure(
+        "sequence_insert_at_front",
+        "data decides a position in a sequence whose elements differ in shape",
+    ),
+]
