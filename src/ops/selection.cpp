@@ -33,17 +33,21 @@ Value packed_positions(Value mask, Dim room) {
                 room, size_value(counts, length));
 }
 
-Dim count_of(Value mask, Dim bound) {
+Dim read_count(Value count, Dim bound) {
   constexpr int64_t kTypicalMost = 1000;
-  const Value total = slice(pad_with_zeros(running_count(mask), {1}, {0}), 0, mask.shape()[0], 1);
-  return mask.builder->read_size(total, min(bound, kTypicalMost), bound);
+  return count.builder->read_size(count, min(bound, kTypicalMost), bound);
 }
 
-/// The positions of a vector's true elements, of which there are at most `bound`.
-Value true_positions(Value mask, Dim bound) {
-  if (bound == 0) return iota(*mask.builder, 0);
-  const Value packed = packed_positions(mask, bound);
-  return slice(packed, 0, 0, count_of(mask, bound));
+Dim count_of(Value mask) {
+  const Dim length = mask.shape()[0];
+  return read_count(slice(pad_with_zeros(running_count(mask), {1}, {0}), 0, length, 1), length);
+}
+
+Value true_positions(Value mask) {
+  const Dim length = mask.shape()[0];
+  if (length == 0) return iota(*mask.builder, 0);
+  const Value packed = packed_positions(mask, length);
+  return slice(packed, 0, 0, count_of(mask));
 }
 
 /// Row-major positions as an index for each axis.
@@ -59,7 +63,7 @@ Values coordinates(Value flat, const Dims& shape) {
 
 Value non_zero(const OnnxNode& node) {
   const Value x = node.input(0);
-  const Value found = true_positions(flattened(cast(x, DType::boolean)), product(x.shape()));
+  const Value found = true_positions(flattened(cast(x, DType::boolean)));
   if (x.rank() == 0) return broadcast(literal(found, 0), {0, found.shape()[0]});
   return concat(coordinates(with_rank(found, 2), x.shape()), 0);
 }
@@ -71,7 +75,7 @@ Value compress(const OnnxNode& node) {
   if (condition.rank() != 1 || condition.dtype() != DType::boolean)
     fail("the condition must be a vector of booleans, not {}", to_string(condition.node().type));
   const Dim length = min(condition.shape()[0], x.shape()[axis]);
-  return take(x, true_positions(slice(condition, 0, 0, length), length), axis);
+  return take(x, true_positions(slice(condition, 0, 0, length)), axis);
 }
 
 /// The elements at these indices on the last axis, row by row.
@@ -117,6 +121,40 @@ Value corners(Value boxes, int64_t format) {
   return ir::concat({map(Fn::min, {first, second}), map(Fn::max, {first, second})}, 2);
 }
 
+/// No less than the most true elements in any row. Detectors pass few of their boxes, so reading
+/// this saves far more than it costs. It moves in steps, so that the same few shapes come back.
+Dim enough_for(Value passes) {
+  constexpr int64_t kStep = 256;
+  constexpr int64_t kLongestExactSum = int64_t{1} << 24U;
+  const Dim length = passes.shape()[2];
+  if (provably_le(length, 4 * kStep) || product(passes.shape()) == 0) return length;
+  const Value counts = reduce(Reduction::sum, cast(passes, DType::float32), {2});
+  const Value most = cast(map(Fn::relu, {reduce(Reduction::max, counts, {0, 1})}), DType::int64);
+  const Value rounded = select(less(most, literal(most, kLongestExactSum)),
+                               (most / literal(most, kStep) + 1) * kStep, size_value(most, length));
+  return passes.builder->read_size(map(Fn::min, {rounded, size_value(most, length)}),
+                                   min(length, kStep), length);
+}
+
+/// The marked elements of a matrix in row-major order, of which there are at most `bound`. Rows are
+/// counted apart, which lets a padded output pad each of them.
+Value marked_in_rows(Value x, Value marks, Dim bound) {
+  ir::Builder& builder = *x.builder;
+  if (bound == 0) return iota(builder, 0);
+  const Dims& shape = marks.shape();
+  const auto totals_before = [&](Value counts, int64_t axis) {
+    ir::Pad front{{0, 0}, {0, 0}};
+    front.before[axis] = 1;
+    return builder.emit(
+        front, {builder.emit(ir::Cumulate{Reduction::sum, axis}, {counts}), literal(counts, 0)});
+  };
+  const Value ranks = totals_before(cast(marks, DType::int64), 1);
+  const Value starts = totals_before(slice(ranks, 1, shape[1], 1), 0);
+  const Value places = slice(starts, 0, 0, shape[0]) + slice(ranks, 1, 0, shape[1]);
+  const Value packed = placed(x, select(marks, places, size_value(x, bound)), bound, literal(x, 0));
+  return slice(packed, 0, 0, read_count(slice(starts, 0, shape[0], 1), bound));
+}
+
 Value non_max_suppression(const OnnxNode& node) {
   ir::Builder& builder = node.builder();
   if (node.input(0).rank() != 3 || node.input(1).rank() != 3) {
@@ -140,30 +178,31 @@ Value non_max_suppression(const OnnxNode& node) {
   const Value overlap = setting(3, "iou_threshold", DType::float32);
   const Value least = setting(4, "score_threshold", DType::float32);
 
-  // Scores that are all alike sort faster.
+  Dims leading = shape;
   if (given(4)) {
-    scores = select(less(least, scores), scores,
-                    literal(scores, -std::numeric_limits<double>::infinity()));
+    const Value passes = less(least, scores);
+    leading[2] = enough_for(passes);
+    // A NaN would sort ahead of the scores that pass.
+    scores = select(passes, scores, literal(scores, -std::numeric_limits<double>::infinity()));
   }
-  const Value order = builder.emit(ir::TopK{shape[2], true}, {scores});
+  const Value order = builder.emit(ir::TopK{leading[2], true}, {scores});
   const Value candidates = given(4) ? less(least, take_in_rows(scores, order))
-                                    : broadcast(builder.scalar(1, DType::boolean), shape);
-  const Value images = broadcast(along_axis(iota(builder, shape[0]), 0, 3), shape);
+                                    : broadcast(builder.scalar(1, DType::boolean), leading);
+  const Value images = broadcast(along_axis(iota(builder, shape[0]), 0, 3), leading);
   const Value ranked = builder.emit(ir::Gather{0}, {boxes, images, order});
-  const Dim groups = shape[0] * shape[1];
-  const Value marks =
-      builder.emit(ir::Suppress{}, {reshape(ranked, {groups, shape[2], 4}),
-                                    reshape(candidates, {groups, shape[2]}), overlap, limit});
+  const Dims rows{shape[0] * shape[1], leading[2]};
+  const Value marks = builder.emit(ir::Suppress{}, {reshape(ranked, {rows[0], rows[1], 4}),
+                                                    reshape(candidates, rows), overlap, limit});
   Dim most = shape[2];
   // Exporters write "no limit" as a huge number, which would overflow in formulas.
   if (const std::optional<Dims> known = dims_of(limit);
       known && known->front().range().low < std::numeric_limits<int>::max()) {
     most = min(most, max(known->front(), 0));
   }
-  const Value found = true_positions(flattened(marks), groups * most);
-  Values columns = coordinates(along_axis(found, 0, 2), shape);
-  columns[2] = along_axis(take(flattened(order), found), 0, 2);
-  return concat(columns, 1);
+  const Value flat =
+      along_axis(iota(builder, rows[0]), 0, 2) * size_value(order, shape[2]) + reshape(order, rows);
+  return concat(coordinates(along_axis(marked_in_rows(flat, marks, rows[0] * most), 0, 2), shape),
+                1);
 }
 
 /// A vector in sorted order, as runs of equal elements. All NaNs are one run.
@@ -235,7 +274,7 @@ Outputs unique(const OnnxNode& node) {
     inverse = take(running_count(is_first) - 1, take(firsts, inverse));
     firsts = in_order;
   }
-  const Dim count = count_of(runs.starts, length);
+  const Dim count = count_of(runs.starts);
   firsts = slice(firsts, 0, 0, count);
   return Values{take(x, firsts, axis), firsts, inverse, slice(counts, 0, 0, count)};
 }

@@ -180,7 +180,11 @@ def test_non_max_suppression(device, centered):
         iou=np.float32([0.4]),
         least=np.float32([0.3]),
     )
-    check(source, device, [detections(2, 3, 300), detections(1, 1, 1), detections(1, 2, 0)])
+    check(
+        source,
+        device,
+        [detections(2, 3, 900), detections(0, 2, 3), detections(1, 1, 1), detections(1, 2, 0)],
+    )
 
 
 @pytest.mark.parametrize(
@@ -229,6 +233,7 @@ PADDED = {
     "appended": ("y = Concat<axis = 0>(w, picked)", True),
     "square": ("t = Transpose(picked)\n y = MatMul(picked, t)", True),
     "suppressed": (SUPPRESSED, True),
+    "thresholded": (SUPPRESSED.replace("three, half", "three, half, half"), True),
     "softmax": ("y = Softmax<axis = 0>(picked)", False),
     "interleaved": ("t = Transpose(picked)\n y = Reshape(t, minus)", False),
     "prepended": ("y = Concat<axis = 0>(picked, w)", False),
@@ -261,6 +266,28 @@ def test_padded_outputs(device, case, caplog):
         shapes.add(outputs["y"].shape)
         assert_padded(outputs, "y", reference(filtered(body), inputs)["y"])
     assert len(shapes) == 1
+
+
+def test_padded_detections(device, caplog):
+    source = model(
+        """(float[2,1500,4] boxes, float[2,3,1500] scores, float least) => (int64[k,3] y) {
+            y = NonMaxSuppression(boxes, scores, most, iou, least)
+        }""",
+        most=[400],
+        iou=np.float32([0.6]),
+    )
+    with caplog.at_level(logging.WARNING):
+        padded = build(source, device, padded_outputs=["y"])
+    assert not caplog.text
+    plain = build(source, device)
+    for least in (-9, 0.8, 2.5, 9):
+        inputs = {**detections(2, 3, 1500), "least": np.array(least, np.float32)}
+        inputs["scores"][0, 0, :300] = np.nan
+        expected = reference(source, inputs)["y"]
+        assert_same(plain.run(inputs)["y"], expected)
+        outputs = padded.run(inputs)
+        assert outputs["y"].shape == (2400, 3)
+        assert_padded(outputs, "y", expected)
 
 
 def test_a_padded_top_k_through_the_command(tmp_path):
