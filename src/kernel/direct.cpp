@@ -34,6 +34,12 @@ Value in_three(Value x, int64_t first, int64_t last) {
                      product({axes + last, x.shape().end()})});
 }
 
+/// Whether it only counts along an axis, and stays below `size`.
+bool counts_within(Value index, Dim size) {
+  while (index.node().is<ir::Reshape, ir::Broadcast>()) index = index.operand(0);
+  return index.node().is<ir::Iota>() && provably_le(index.shape()[0], size);
+}
+
 /// One index for several axes, which is out of range if any of its parts is.
 Value joint_index(const Values& indices, const Dims& sizes) {
   if (indices.size() == 1) return cast(indices[0], DType::int64);
@@ -41,17 +47,19 @@ Value joint_index(const Values& indices, const Dims& sizes) {
   const Value zero = builder.scalar(0, DType::int64);
   Value joint = zero;
   Value inside = builder.scalar(1, DType::boolean);
-  for (size_t i = 0; i < indices.size(); ++i) {
-    const Value size = size_value(zero, sizes[i]);
+  for (int64_t i = 0; i < std::ssize(indices); ++i) {
     Value index = cast(indices[i], DType::int64);
-    index = select(less(index, zero), index + size, index);
-    const Value fits =
-        map(Fn::logical_and, {map(Fn::less_equal, {zero, index}), less(index, size)});
-    inside = map(Fn::logical_and, {inside, fits});
-    joint = joint + index * size_value(zero, product({sizes.begin() + 1 + static_cast<int64_t>(i),
-                                                      sizes.end()}));
+    if (!counts_within(index, sizes[i])) {
+      const Value size = size_value(zero, sizes[i]);
+      index = select(less(index, zero), index + size, index);
+      for (const Value test : {map(Fn::less_equal, {zero, index}), less(index, size)})
+        inside = map(Fn::logical_and, {inside, test});
+    }
+    joint = joint + index * size_value(zero, product({sizes.begin() + i + 1, sizes.end()}));
   }
-  return broadcast(select(inside, joint, size_value(zero, product(sizes))), indices[0].shape());
+  // Stored in its own shape, it is flattened without a division for each element.
+  const Value checked = select(inside, joint, size_value(zero, product(sizes)));
+  return builder.emit(ir::Stage{}, {broadcast(checked, indices[0].shape())});
 }
 
 Value scatter(const ir::Scatter& op, const Values& in) {
