@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <mutex>
 
 #include "core/fail.h"
 #include "core/hash.h"
@@ -41,6 +42,8 @@ class Workshop {
   }
 
   Launcher compile(const cuda::KernelSource& source) const {
+    // Different problems may share their source, and so its files.
+    const std::scoped_lock lock(mutex_);
     const std::string stem = (folder_ / digest(source.text)).string();
     if (!fs::exists(stem + ".so")) {
       std::ofstream(stem + ".cpp") << source.text << "EXPORT_LAUNCHER(" << source.name << ")\n";
@@ -58,6 +61,7 @@ class Workshop {
 
  private:
   fs::path folder_;
+  mutable std::mutex mutex_;
 };
 
 struct EmulatedRoutine final : backend::Routine {
