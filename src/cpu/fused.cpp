@@ -114,6 +114,46 @@ class FusedJob {
   int64_t tasks_ = 0;
 };
 
+/// A number that divides the variable's extent, and by which the formula divides the variable.
+std::optional<int64_t> divisor_in(Dim formula, Dim variable) {
+  for (const Term& term : formula.terms()) {
+    for (const Atom* atom : term.factors) {
+      if (atom->kind != Atom::Kind::divide && atom->kind != Atom::Kind::modulo) continue;
+      if (atom->right.is_constant() && slope(atom->left, variable) == Dim(1) &&
+          variable.extent() != atom->right &&
+          provably_multiple(variable.extent(), atom->right.value())) {
+        return atom->right.value();
+      }
+      if (const std::optional<int64_t> inner = divisor_in(atom->left, variable)) return inner;
+    }
+  }
+  return std::nullopt;
+}
+
+/// Where a reshape has merged axes into the fastest one, each point would have to divide its
+/// index. Splitting that axis again gives loads with plain strides.
+kernel::Kernel split_merged_axes(kernel::Kernel kernel) {
+  if (kernel.outer.empty()) return kernel;
+  for (size_t i = kernel.outer.size() - 1; i < kernel.outer.size();) {
+    const Dim variable = kernel.outer[i];
+    std::optional<int64_t> divisor;
+    for (const kernel::Instr& instr : kernel.body) {
+      if (!divisor) divisor = divisor_in(instr.expr, variable);
+    }
+    if (!divisor) {
+      ++i;
+      continue;
+    }
+    const Dim high = Dim::index(variable.name() + "_high", variable.extent() / *divisor);
+    const Dim low = Dim::index(variable.name() + "_low", *divisor);
+    kernel::map_formulas(
+        kernel, [&](Dim formula) { return substitute(formula, variable, high * *divisor + low); });
+    kernel.outer[i] = low;
+    kernel.outer.insert(kernel.outer.begin() + static_cast<int64_t>(i), high);
+  }
+  return kernel;
+}
+
 class FusedRoutine final : public Routine {
  public:
   explicit FusedRoutine(Bytecode code) : code_(std::move(code)) {}
@@ -137,8 +177,10 @@ std::shared_ptr<const Routine> fused_routine(const kernel::Problem& problem, con
     Bytecode code = compile(problem, {outer[outer.size() - 2], outer.back()}, simd);
     if (find_window(code)) return std::make_shared<FusedRoutine>(std::move(code));
   }
+  kernel::Problem split = problem;
+  split.kernel = split_merged_axes(problem.kernel);
   return std::make_shared<FusedRoutine>(
-      compile(problem, choose_block_axes(problem.kernel, sizes), simd));
+      compile(split, choose_block_axes(split.kernel, sizes), simd));
 }
 
 }  // namespace burnish::cpu
