@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "core/fail.h"
 #include "ir/functions.h"
 #include "ir/scopes.h"
+#include "ir/sizes.h"
 
 namespace burnish::ir {
 namespace {
@@ -88,6 +90,11 @@ class Choice {
     if (!first || !second || a.type != b.type) return std::nullopt;
     Dims chosen;
     for (size_t i = 0; i < first->size(); ++i) {
+      // Readers take a formula for a size, but in a shape 0 and -1 have meanings of their own.
+      const Dim least = min((*first)[i], (*second)[i]);
+      if (a.type.dtype != DType::boolean && (*first)[i] != (*second)[i] && !provably_le(1, least)) {
+        return std::nullopt;
+      }
       const std::optional<Dim> each = value((*first)[i], (*second)[i]);
       if (!each) return std::nullopt;
       chosen.push_back(*each);
@@ -132,7 +139,7 @@ std::optional<Values> unroll(Builder& builder, int64_t trips, Values carried,
                              const LoopStep& step) {
   std::vector<Values> stacks;
   for (int64_t i = 0; i < trips; ++i) {
-    const Value number = builder.dim_values({DType::int64}, {i});
+    const Value number = scalar_of(builder, i);
     TripResult result = step({builder, std::identity(), number, carried});
     if (i + 1 < trips && !is_true(result.go_on)) return std::nullopt;
     carried = std::move(result.carried);
@@ -198,7 +205,7 @@ class LoopBuilder {
       // The `min` changes no value, but proves that a slice at this position is in range.
       const Dim last = max(trips_ - 1, 0);
       const Dim number = min(inner.read_size(trip.number, 0, last), last);
-      trip.number = inner.dim_values({DType::int64}, {number});
+      trip.number = scalar_of(inner, number);
     }
     return trip;
   }

@@ -1,6 +1,7 @@
 // If, Loop and Scan.
 #include <algorithm>
 
+#include "ir/sizes.h"
 #include "ops/item.h"
 
 namespace burnish::ops {
@@ -67,10 +68,11 @@ void assume(ir::Builder& builder, Dim condition, bool outcome) {
   collect_variables(condition, symbols);
   if (symbols.size() == 1) {
     const Dim size = symbols[0];
-    const auto number = [&](Dim dim) { return builder.dim_values({DType::int64}, {dim}); };
-    const Dim is_one = ir::condition_of(map(Fn::equal, {number(size), number(1)}));
-    if (condition == is_one && outcome) return builder.require(Need::equal, size, 1);
-    if (condition == is_one && provably_le(1, size)) return builder.require(Need::at_most, 2, size);
+    const Value is_one = map(Fn::equal, {scalar_of(builder, size), scalar_of(builder, 1)});
+    if (condition == ir::formula_of(is_one)) {
+      return outcome ? builder.require(Need::equal, size, 1)
+                     : builder.require(Need::at_most, 1, max(size - 1, 1 - size));
+    }
   }
   builder.require(Need::equal, condition, outcome ? 1 : 0);
 }
@@ -183,8 +185,7 @@ class LoopImporter {
     std::vector<Values> stacks(body_.outputs.size() - 1 - carried.size());
     for (int64_t i = 0; i < trips_.value(); ++i) {
       if (i == kLongestUnrolled) return std::nullopt;
-      Outcome outcome =
-          trip(node_.here(), node_.builder().dim_values({DType::int64}, {i}), carried);
+      Outcome outcome = trip(node_.here(), scalar_of(node_.builder(), i), carried);
       carried = std::move(outcome.carried);
       for (size_t k = 0; k < stacks.size(); ++k) stacks[k].push_back(outcome.stacked[k]);
       const Dim go_on = i + 1 == trips_ ? 0 : ir::condition_of(outcome.go_on);
@@ -253,9 +254,7 @@ class LoopImporter {
   static Item extended(const Item& head, Value added) {
     Dims shape(added.shape().begin() + 1, added.shape().end());
     shape[0] = shape[0] * added.shape()[0];
-    const Value elements = reshape(added, shape);
-    return Item::from_stack(head.values.empty() ? elements
-                                                : ir::concat({head.stacked(), elements}, 0));
+    return head.followed_by(reshape(added, shape));
   }
 
   const ItemNode& node_;
@@ -294,7 +293,7 @@ class Scanner {
     }
     const Dim trips = count.value_or(length);
     const auto step = [&](const ir::Trip& trip) {
-      const Value from_end = trip.builder.dim_values({DType::int64}, {trips - 1}) - trip.number;
+      const Value from_end = scalar_of(trip.builder, trips - 1) - trip.number;
       Values arguments = trip.carried;
       for (int64_t i = 0; i < scanned_; ++i) {
         arguments.push_back(ir::element_at(trip.capture(inputs[states_ + i]),

@@ -33,6 +33,8 @@ struct Item {
   Value tensor() const;
   /// The elements of a sequence as one tensor. They must agree in shape.
   Value stacked() const;
+  /// The sequence with more elements, which lie along axis 0 and have the shape of its own.
+  Item followed_by(Value more) const;
   /// Whether both are of one kind and have as many values.
   bool same_form(const Item& other) const {
     return kind == other.kind && values.size() == other.values.size() && head == other.head;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ir/sizes.h"
 #include "ops/item.h"
 
 namespace burnish::ops {
@@ -13,9 +14,7 @@ using Need = ir::Constraint::Kind;
 /// A longer sequence of equal shapes stays one tensor.
 constexpr int64_t kLongestList = 4096;
 
-Value constant_position(ir::Builder& builder, Dim position) {
-  return builder.dim_values({DType::int64}, {position});
-}
+Dims element_shape(Value stack) { return {stack.shape().begin() + 1, stack.shape().end()}; }
 
 /// The input, which must be a sequence whose elements can be read.
 const Item& sequence(const ItemNode& node, size_t index = 0) {
@@ -85,7 +84,7 @@ Item insert(const ItemNode& node) {
       node.has_item(2) && length != 0 ? position_of(node, 2, length, length) : length;
   if (result.kind == Kind::stack || !position.is_constant()) {
     const Value elements = result.stacked();
-    require_one_shape({elements.shape().begin() + 1, elements.shape().end()}, element.shape());
+    require_one_shape(element_shape(elements), element.shape());
     return spliced(elements, position, 0, {element});
   }
   result.values.insert(result.values.begin() + position.value(), element);
@@ -116,11 +115,11 @@ Item at(const ItemNode& node) {
   if (elements.kind == Kind::list && position.is_constant()) {
     return Item::of(elements.values[position.value()]);
   }
-  return Item::of(ir::element_at(elements.stacked(), constant_position(node.builder(), position)));
+  return Item::of(ir::element_at(elements.stacked(), scalar_of(node.builder(), position)));
 }
 
 Item length(const ItemNode& node) {
-  return Item::of(constant_position(node.builder(), length_of(sequence(node))));
+  return Item::of(scalar_of(node.builder(), length_of(sequence(node))));
 }
 
 /// Moves one axis to another position, and keeps the order of the rest.
@@ -221,7 +220,7 @@ Items map_elements(const ItemNode& node) {
   for (int64_t i = 0; i < length.value(); ++i) {
     const Values values = map_once(node, node.here(), [&](const Item& item) {
       if (item.kind == Kind::list) return item.values[i];
-      return ir::element_at(item.values[0], constant_position(node.builder(), i));
+      return ir::element_at(item.values[0], scalar_of(node.builder(), i));
     });
     for (size_t k = 0; k < values.size(); ++k) results[k].values.push_back(values[k]);
   }
@@ -252,7 +251,7 @@ Item Item::from_stack(Value elements) {
   if (!length.is_constant() || length.value() > kLongestList) return {Kind::stack, {elements}};
   Item list{Kind::list};
   for (int64_t i = 0; i < length.value(); ++i) {
-    list.values.push_back(ir::element_at(elements, constant_position(*elements.builder, i)));
+    list.values.push_back(ir::element_at(elements, scalar_of(*elements.builder, i)));
   }
   return list;
 }
@@ -267,6 +266,12 @@ Value Item::stacked() const {
   if (values.empty()) fail("the sequence is empty");
   for (const Value value : values) require_one_shape(values[0].shape(), value.shape());
   return ir::stack(values);
+}
+
+Item Item::followed_by(Value more) const {
+  if (values.empty()) return from_stack(more);
+  require_one_shape(element_shape(stacked()), element_shape(more));
+  return from_stack(ir::concat({stacked(), more}, 0));
 }
 
 std::string Item::description() const {

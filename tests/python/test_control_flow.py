@@ -218,7 +218,7 @@ SQUEEZE = """
 def test_of_branches_that_differ_in_rank_the_one_that_the_model_accepts_is_kept():
     engine = build(model_of(SQUEEZE + "y = Transpose<perm=[1, 0]>(r)"))
     assert engine.run(feed(3))["y"].shape == (4, 3)
-    with pytest.raises(burnish.InputError, match="2 <= n"):
+    with pytest.raises(burnish.InputError, match=r"1 <= max\(.*n"):
         engine.run(feed(1))
 
 
