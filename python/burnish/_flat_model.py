@@ -14,7 +14,7 @@ from burnish._errors import InputError, UnsupportedError
 
 
 def _is_container(kind: onnx.TypeProto) -> bool:
-    return kind.HasField("sequence_type") or kind.HasField("optional_type")
+    return kind.WhichOneof("value") in ("sequence_type", "optional_type")
 
 
 def is_plain(inputs: Iterable[onnx.ValueInfoProto], outputs: Iterable[onnx.ValueInfoProto]) -> bool:
