@@ -145,10 +145,11 @@ class LoopImporter {
     Values stacked;
   };
 
-  /// Thrown out of a trace that finds a list longer at the end of a trip.
+  /// Thrown by an attempt that finds that a list grows, with the form to carry it in instead.
   struct Grows : std::exception {
-    explicit Grows(size_t carried) : index(carried) {}
+    Grows(size_t carried, Item better) : index(carried), form(std::move(better)) {}
     size_t index;
+    Item form;
   };
 
   Dim count_trips() const {
@@ -201,14 +202,14 @@ class LoopImporter {
       try {
         return rolled(forms);
       } catch (const Grows& grows) {
-        forms[grows.index] = {Kind::tail, {}, &initial_[grows.index]};
+        forms[grows.index] = grows.form;
       }
     }
   }
 
   /// What a trip appends to a tail is stacked, after the body's own scan outputs.
   Items rolled(const Items& forms) const {
-    std::vector<int64_t> appended(forms.size());
+    std::vector<Dims> appended(forms.size());
     const Values initial = flatten(forms);
     const auto step = [&](const ir::Trip& now) {
       const Outcome outcome =
@@ -217,8 +218,7 @@ class LoopImporter {
       for (size_t i = 0; i < forms.size(); ++i) {
         const Item& next = outcome.carried[i];
         if (next.kind == Kind::tail && next.head == &initial_[i] && !next.values.empty()) {
-          appended[i] = std::ssize(next.values);
-          result.stacked.push_back(next.stacked());
+          appended[i] = result.stacked.emplace_back(next.stacked()).shape();
           continue;
         }
         check_form(forms[i], next, i);
@@ -233,16 +233,16 @@ class LoopImporter {
     while (results.size() + 1 < body_.outputs.size()) results.push_back(Item::of(values[next++]));
     for (size_t i = 0; i < forms.size(); ++i) {
       if (forms[i].head != &initial_[i]) continue;
-      results[i] = appended[i] == 0 ? initial_[i] : extended(initial_[i], values[next++]);
+      results[i] = appended[i].empty() ? initial_[i] : extended(i, values[next++], appended[i]);
     }
     return results;
   }
 
-  static void check_form(const Item& before, const Item& after, size_t index) {
+  void check_form(const Item& before, const Item& after, size_t index) const {
     if (before.same_form(after)) return;
     if (before.kind == Kind::list && after.kind == Kind::list &&
         after.values.size() > before.values.size()) {
-      throw Grows(index);
+      throw Grows(index, {Kind::tail, {}, &initial_[index]});
     }
     fail<UnsupportedError>(
         "a carried value changes from {} to {}, and the trips are not known when the engine is "
@@ -250,9 +250,27 @@ class LoopImporter {
         before.description(), after.description());
   }
 
-  /// `added` is [trips, elements per trip, ...].
-  static Item extended(const Item& head, Value added) {
+  /// `added` is [trips, elements per trip, ...], and `inside` is the shape that one trip gave. An
+  /// axis on which those two differ has a size that each trip finds anew.
+  Item extended(size_t index, Value added, const Dims& inside) const {
+    const Item& head = initial_[index];
     Dims shape(added.shape().begin() + 1, added.shape().end());
+    Shape uneven;
+    for (int64_t axis = 1; axis < std::ssize(shape); ++axis) {
+      if (shape[axis] != inside[axis]) uneven.push_back(axis - 1);
+    }
+    if (uneven.size() == 1) {
+      ir::Builder& builder = node_.builder();
+      shape.erase(shape.begin());
+      shape[uneven[0]] = 0;
+      Item ragged{Kind::ragged,
+                  {broadcast(builder.scalar(0, added.dtype()), shape), iota(builder, 0)},
+                  nullptr,
+                  uneven[0]};
+      for (const Value element : head.values) ragged = ragged.appended(element);
+      throw Grows(index, std::move(ragged));
+    }
+
     shape[0] = shape[0] * added.shape()[0];
     return head.followed_by(reshape(added, shape));
   }

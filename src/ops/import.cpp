@@ -442,7 +442,7 @@ class ModelImporter {
   }
 
   void add_output(const onnx::ValueInfo& output, const Item& item) {
-    if (item.kind == Kind::stack) {
+    if (item.varies_in_length()) {
       fail<UnsupportedError>(
           "it is a sequence whose length is not known when the engine is built; join it with "
           "ConcatFromSequence, or fix the inputs' shapes");

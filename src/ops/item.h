@@ -13,6 +13,7 @@ struct Item {
     tensor,
     list,     ///< A sequence of known length, with a value for each element.
     stack,    ///< A sequence whose length varies, as one tensor with the elements on axis 0.
+    ragged,   ///< The same for unequal elements: they are joined on `axis`, and then their sizes.
     tail,     ///< A sequence that a loop only appends to, with the values added on this trip.
     none,     ///< An empty optional.
     omitted,  ///< An input that was left out.
@@ -21,13 +22,15 @@ struct Item {
   Kind kind = Kind::omitted;
   Values values;
   const Item* head = nullptr;  ///< For a tail, the sequence as it was before the loop.
+  int64_t axis = 0;
 
   static Item of(Value tensor) { return {Kind::tensor, {tensor}}; }
   /// A list if the first size is a small number, and else a stack.
   static Item from_stack(Value elements);
 
+  bool varies_in_length() const { return kind == Kind::stack || kind == Kind::ragged; }
   bool is_sequence() const {
-    return kind == Kind::list || kind == Kind::stack || kind == Kind::tail;
+    return kind == Kind::list || kind == Kind::tail || varies_in_length();
   }
   /// Throws unless it is a tensor.
   Value tensor() const;
@@ -35,9 +38,12 @@ struct Item {
   Value stacked() const;
   /// The sequence with more elements, which lie along axis 0 and have the shape of its own.
   Item followed_by(Value more) const;
+  /// A ragged sequence with one more element.
+  Item appended(Value element) const;
   /// Whether both are of one kind and have as many values.
   bool same_form(const Item& other) const {
-    return kind == other.kind && values.size() == other.values.size() && head == other.head;
+    return kind == other.kind && values.size() == other.values.size() && head == other.head &&
+           axis == other.axis;
   }
   /// "a sequence of 3 tensors".
   std::string description() const;

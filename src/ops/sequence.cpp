@@ -29,7 +29,7 @@ const Item& sequence(const ItemNode& node, size_t index = 0) {
 }
 
 Dim length_of(const Item& item) {
-  return item.kind == Kind::stack ? item.values[0].shape()[0] : Dim(std::ssize(item.values));
+  return item.varies_in_length() ? item.values.back().shape()[0] : Dim(std::ssize(item.values));
 }
 
 /// A position in a sequence, counted from the start. `last` is the largest one allowed.
@@ -79,10 +79,11 @@ Item insert(const ItemNode& node) {
     fail("it inserts {} into a sequence of {}", to_string(element.dtype()),
          to_string(result.values[0].dtype()));
   }
+  if (result.kind == Kind::ragged && !node.has_item(2)) return result.appended(element);
   const Dim length = length_of(result);
   const Dim position =
       node.has_item(2) && length != 0 ? position_of(node, 2, length, length) : length;
-  if (result.kind == Kind::stack || !position.is_constant()) {
+  if (result.varies_in_length() || !position.is_constant()) {
     const Value elements = result.stacked();
     require_one_shape(element_shape(elements), element.shape());
     return spliced(elements, position, 0, {element});
@@ -97,11 +98,22 @@ Item erase(const ItemNode& node) {
   if (length == 0) fail("the sequence is empty");
   node.builder().require(Need::at_most, 1, length);
   const Dim position = node.has_item(1) ? position_of(node, 1, length, length - 1) : length - 1;
-  if (result.kind == Kind::stack || !position.is_constant()) {
+  if (result.varies_in_length() || !position.is_constant()) {
     return spliced(result.stacked(), position, 1, {});
   }
   result.values.erase(result.values.begin() + position.value());
   return result;
+}
+
+Value ragged_element(const Item& sequence, Value position) {
+  ir::Builder& builder = *position.builder;
+  const Value joined = sequence.values[0];
+  const Value sizes = sequence.values[1];
+  const Value starts = builder.emit(ir::Cumulate{Reduction::sum, 0}, {sizes}) - sizes;
+  const Value first = ir::element_at(starts, position);
+  const Dim size = builder.read_size(ir::element_at(sizes, position));
+  // The start stays a tensor, so that elements of one size share their kernels' arguments.
+  return builder.emit(ir::Gather{sequence.axis}, {joined, iota(builder, size) + first});
 }
 
 Item at(const ItemNode& node) {
@@ -109,6 +121,7 @@ Item at(const ItemNode& node) {
   const Dim length = length_of(elements);
   if (length == 0) fail("the sequence is empty");
   const Value given = reshape(node.tensor(1), {});
+  if (elements.kind == Kind::ragged) return Item::of(ragged_element(elements, given));
   // A position that is data needs no sync, and is clamped as Gather's indices are.
   if (!ir::dims_of(given)) return Item::of(ir::element_at(elements.stacked(), given));
   const Dim position = position_of(node, 1, length, length - 1);
@@ -148,6 +161,22 @@ Item split_evenly(const ItemNode& node, Value x, int64_t axis, Dim piece) {
   return Item::from_stack(move_axis(reshape(x, shape), axis, 0));
 }
 
+/// Splits by a list of sizes whose length varies.
+Item split_unevenly(Value x, int64_t axis, Value sizes) {
+  ir::Builder& builder = *x.builder;
+  Dims shape = x.shape();
+  const std::optional<Dim> each =
+      sizes.node().is<ir::Broadcast>() ? ir::formula_of(sizes.operand(0)) : std::nullopt;
+  if (each) {
+    shape[axis] = *each;
+    shape.insert(shape.begin() + axis, sizes.shape()[0]);
+    return Item::from_stack(move_axis(reshape(x, shape), axis, 0));
+  }
+  shape[axis] = builder.read_size(reduce(Reduction::sum, sizes, {0}), shape[axis]);
+  builder.require(Need::equal, shape[axis], x.shape()[axis]);
+  return {Kind::ragged, {reshape(x, shape), sizes}, nullptr, axis};
+}
+
 Item split(const ItemNode& node) {
   const Value x = node.tensor(0);
   const int64_t axis = node.axis(0, x.rank());
@@ -156,6 +185,9 @@ Item split(const ItemNode& node) {
                                        : Item::from_stack(move_axis(x, axis, 0));
   }
   if (node.tensor(1).rank() == 0) return split_evenly(node, x, axis, node.sizes(1)[0]);
+  if (node.tensor(1).rank() == 1 && !ir::is_static(node.tensor(1).shape())) {
+    return split_unevenly(x, axis, cast(node.tensor(1), DType::int64));
+  }
   Item list{Kind::list};
   const Dims sizes = node.sizes(1);
   node.builder().require(Need::equal, std::accumulate(sizes.begin(), sizes.end(), Dim(0)),
@@ -175,10 +207,13 @@ Item join(const ItemNode& node) {
   const bool new_axis = node.flag("new_axis");
   const int64_t rank = elements.values[0].rank() - (is_stack ? 1 : 0) + (new_axis ? 1 : 0);
   const int64_t axis = normalize_axis(node.attribute<int64_t>("axis"), rank);
-  if (!is_stack) {
+  if (elements.kind == Kind::ragged && axis == elements.axis && !new_axis) {
+    return Item::of(elements.values[0]);
+  }
+  if (elements.kind == Kind::list) {
     return Item::of(new_axis ? ir::stack(elements.values, axis) : concat(elements.values, axis));
   }
-  const Value moved = move_axis(elements.values[0], 0, axis);
+  const Value moved = move_axis(elements.stacked(), 0, axis);
   if (new_axis) return Item::of(moved);
   Dims shape = moved.shape();
   shape[axis + 1] = shape[axis] * shape[axis + 1];
@@ -207,7 +242,7 @@ Items map_elements(const ItemNode& node) {
     node.builder().require(Need::equal, length_of(sequence(node, i)), length);
   }
   Items results(node.graph("body").outputs.size(), {Kind::list});
-  if (node.item(0).kind == Kind::stack) {
+  if (node.item(0).varies_in_length()) {
     const Values stacks = ir::build_loop(node.builder(), length, {}, [&](const ir::Trip& trip) {
       const auto pick = [&](const Item& item) {
         return ir::element_at(trip.capture(item.stacked()), trip.number);
@@ -220,7 +255,7 @@ Items map_elements(const ItemNode& node) {
   for (int64_t i = 0; i < length.value(); ++i) {
     const Values values = map_once(node, node.here(), [&](const Item& item) {
       if (item.kind == Kind::list) return item.values[i];
-      return ir::element_at(item.values[0], scalar_of(node.builder(), i));
+      return ir::element_at(item.stacked(), scalar_of(node.builder(), i));
     });
     for (size_t k = 0; k < values.size(); ++k) results[k].values.push_back(values[k]);
   }
@@ -263,6 +298,16 @@ Value Item::tensor() const {
 
 Value Item::stacked() const {
   if (kind == Kind::stack) return values[0];
+  if (kind == Kind::ragged) {
+    // The constraint holds only if every element is as large as the largest.
+    ir::Builder& builder = *values[0].builder;
+    const Dim count = values[1].shape()[0];
+    Dims shape = values[0].shape();
+    shape[axis] = builder.read_size(map(Fn::relu, {reduce(Reduction::max, values[1], {0})}));
+    builder.require(Need::equal, count * shape[axis], values[0].shape()[axis]);
+    shape.insert(shape.begin() + axis, count);
+    return move_axis(reshape(values[0], shape), axis, 0);
+  }
   if (values.empty()) fail("the sequence is empty");
   for (const Value value : values) require_one_shape(values[0].shape(), value.shape());
   return ir::stack(values);
@@ -272,6 +317,14 @@ Item Item::followed_by(Value more) const {
   if (values.empty()) return from_stack(more);
   require_one_shape(element_shape(stacked()), element_shape(more));
   return from_stack(ir::concat({stacked(), more}, 0));
+}
+
+Item Item::appended(Value element) const {
+  Item longer = *this;
+  longer.values[0] = ir::concat({values[0], element}, axis);
+  const Value size = element.builder->dim_values({DType::int64, {1}}, {element.shape()[axis]});
+  longer.values[1] = ir::concat({values[1], size}, 0);
+  return longer;
 }
 
 std::string Item::description() const {

@@ -8,6 +8,7 @@ import torch
 from onnx import helper, numpy_helper
 
 import burnish
+from exporting import export
 from graphs import assert_matches, normal, reference, references
 
 CONSTANTS = {
@@ -119,6 +120,21 @@ CASES = {
             on = Identity(go) r = Gather(x, i) m = Neg(r) k = SequenceInsert(h, r)
             g = SequenceInsert(k, m) }}>
         y = ConcatFromSequence<axis=1, new_axis=1>(s) z = SequenceLength(s)""",
+    "loop_appends_unequal_elements_for_each_row": f"""
+        e = SequenceConstruct(w)
+        s = Loop(rows, "", e) <body = b ({TRIP}, seq(float[]) h) => (bool on, seq(float[]) g) {{
+            on = Identity(go) to = Unsqueeze(i, axis0) part = Slice(x, axis0, to)
+            g = SequenceInsert(h, part) }}>
+        y = ConcatFromSequence<axis=0>(s) z = SequenceAt(s, last)""",
+    "loop_appends_elements_that_turn_out_equal": f"""
+        e = SequenceEmpty()
+        s = Loop(rows, "", e) <body = b ({TRIP}, seq(float[]) h) => (bool on, seq(float[]) g) {{
+            on = Identity(go) to = Unsqueeze(count, axis0) part = Slice(x, axis0, to, axis1)
+            g = SequenceInsert(h, part) }}>
+        y = ConcatFromSequence<axis=1, new_axis=1>(s)""",
+    "split_by_sizes_of_any_number": """
+        sizes = Range(zero, rows, one) sum = ReduceSum<keepdims=0>(sizes) all = Range(zero, sum, one)
+        s = SplitToSequence(all, sizes) y = SequenceAt(s, last) z = SequenceLength(s)""",
     "scan_directions_and_axes": """
         t = Transpose(x)
         y, z = Scan(row, x, t) <num_scan_inputs=2, scan_input_axes=[0, -1],
@@ -205,6 +221,13 @@ def test_scan_of_opset_8_has_a_length_for_each_row(device):
     )
     inputs = {"lengths": np.array([4, 1, 3]), "first": normal(3, 2), "x": normal(3, 4, 2)}
     assert_matches(build(model, device).run(inputs), reference(model, inputs))
+
+
+def test_elements_that_turn_out_unequal_cannot_be_stacked():
+    body = CASES["loop_appends_unequal_elements_for_each_row"]
+    engine = build(model_of(body.replace("<axis=0>", "<axis=0, new_axis=1>")))
+    with pytest.raises(burnish.InputError, match="does not accept"):
+        engine.run(feed(3))
 
 
 SQUEEZE = """
@@ -420,3 +443,15 @@ def test_a_scripted_pytorch_loop(device, tmp_path):
     for x in (normal(1, 1, 4), normal(9, 3, 4)):
         expected = module(torch.from_numpy(x)).detach().numpy()
         assert_matches(engine.run({"x": x}), {"y": expected})
+
+
+class Repeat(torch.nn.Module):
+    def forward(self, *inputs):
+        return torch.repeat_interleave(*inputs, dim=0)
+
+
+def test_repeat_interleave_as_pytorch_exports_it(device, tmp_path):
+    batches = [{"x": normal(n, 3), "repeats": np.arange(n) % 4} for n in (3, 9)]
+    engine = build(export(Repeat(), batches[0], tmp_path / "m.onnx", "script", {0: "n"}), device)
+    for inputs in batches:
+        assert_matches(engine.run(inputs), {"output": np.repeat(*inputs.values(), axis=0)})
