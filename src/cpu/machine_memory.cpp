@@ -118,9 +118,11 @@ void Machine::for_each_run(const Operation& operation, const Visit& visit) {
       for (int64_t i = 0; i < rows * columns; ++i) least[i] = std::min(least[i], guard_values[i]);
     }
     evaluate_points(operation, operation.index, offsets);
-    for (int64_t r = 0, i = 0; r < rows; ++r) {
-      for (int64_t c = 0; c < columns; ++c, ++i) {
-        if (least[i] >= 0) visit(r, c, 1, offsets[i], 0);
+    for (int64_t r = 0; r < rows; ++r, least += columns, offsets += columns) {
+      for (int64_t c = 0, end = 1; c < columns; c = end++) {
+        if (least[c] < 0) continue;
+        while (end < columns && least[end] >= 0 && offsets[end] == offsets[end - 1] + 1) ++end;
+        visit(r, c, end - c, offsets[c], end - c > 1 ? 1 : 0);
       }
     }
     return;
