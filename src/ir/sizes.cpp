@@ -153,6 +153,16 @@ bool never_negative(Value value, int depth) {
   }
 }
 
+/// A window's count of positions, for one, is negative for inputs that the model refuses anyway.
+bool is_size(const Builder& builder, Dim formula) {
+  constexpr NodeId kRecentNodes = 4096;
+  if (formula.is_constant() || formula.range().high <= 0) return false;
+  for (NodeId id = builder.size(); id-- > std::max(builder.size(), kRecentNodes) - kRecentNodes;) {
+    if (std::ranges::count(builder.node(id).type.shape, formula) > 0) return true;
+  }
+  return false;
+}
+
 bool lacks_profile(Dim variable) {
   const Atom& atom = *variable.as_atom();
   return atom.kind == Atom::Kind::symbol && atom.range.low == 0 && atom.range.high == kUnbounded &&
@@ -192,6 +202,12 @@ Dim read_integer(Value scalar, Dim typical) {
   return positive - builder.read_size(below, 0);
 }
 
+Dim at_least_zero(Builder& builder, Dim formula) {
+  if (provably_le(0, formula) || !is_size(builder, formula)) return max(formula, 0);
+  builder.require(Constraint::Kind::at_most, 0, formula);
+  return formula;
+}
+
 Dim unless_empty(Dim formula) {
   Dims open;
   collect_variables(formula, open);
@@ -202,7 +218,7 @@ Dim unless_empty(Dim formula) {
 }
 
 bool assume_not_negative(Builder& builder, Dim formula) {
-  if (unless_empty(min(formula, 0)) != 0) return false;
+  if (unless_empty(min(formula, 0)) != 0 && !is_size(builder, formula)) return false;
   builder.require(Constraint::Kind::at_most, 0, formula);
   return true;
 }

@@ -46,7 +46,11 @@ int64_t inherited_axis(const ir::Graph& graph, const Node& node,
     return std::ranges::find(transpose->perm, first == kRowMajor ? node.type.rank() - 1 : first) -
            transpose->perm.begin();
   }
+  // A table that every image of a batch shares is small, and has no say beside the batch itself.
+  const auto is_whole = [&](NodeId id) { return graph[id].type.shape == node.type.shape; };
+  const bool only_whole = node.is<ir::Map>() && std::ranges::any_of(node.inputs, is_whole);
   for (const NodeId operand : node.inputs) {
+    if (only_whole && !is_whole(operand)) continue;
     const int64_t axis = fastest[operand];
     if (axis != kRowMajor && graph[operand].type.shape[axis] != 1) return axis;
   }

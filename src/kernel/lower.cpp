@@ -160,6 +160,10 @@ class Assembler {
     Dims guards;
     NodeId base = node.inputs[0];
     for (; !groups_.contains(base) && is_view(graph_[base]); base = graph_[base].inputs[0]) {
+      const auto* slice = graph_[base].as<ir::Slice>();
+      if (slice != nullptr &&
+          std::ranges::any_of(slice->step, [](int64_t step) { return step < 0; }))
+        return std::nullopt;
       index = source_index(graph_[base], graph_.operand(graph_[base], 0).type.shape, index, guards);
     }
     std::optional<View> view = locate(base);
@@ -174,7 +178,7 @@ class Assembler {
     view->strides.clear();
     for (const Dim variable : variables) {
       const std::optional<Dim> stride = variable == 0 ? Dim(0) : slope(rest, variable);
-      if (!stride || !provably_le(0, *stride)) return std::nullopt;
+      if (!stride) return std::nullopt;
       view->strides.push_back(*stride);
       rest = rest - *stride * variable;
     }

@@ -24,10 +24,13 @@ Dim resolve(ir::Builder& builder, Dim position, Dim size, Dim low, Dim high) {
       return position.value() < 0 ? min(low, high) : high;
     }
   }
-  if (assume_not_negative(builder, -1 - position)) return min(max(position + size, low), high);
-  if (assume_not_negative(builder, position)) return min(max(position, low), high);
+  const auto from_low = [&](Dim at) {
+    return low == 0 ? at_least_zero(builder, at) : max(at, low);
+  };
+  if (assume_not_negative(builder, position)) return min(position, high);
+  if (assume_not_negative(builder, -1 - position)) return min(from_low(position + size), high);
   const Dim from_end = min(max(-position, 0), 1);
-  return min(max(position + from_end * size, low), high);
+  return min(from_low(position + from_end * size), high);
 }
 
 Value limited(Value x) {
@@ -50,7 +53,8 @@ Value slice_by_formulas(Value x, int64_t axis, Dim from, Dim to, int64_t step) {
   const Dim high = step > 0 ? size : size - 1;
   const Dim start = resolve(builder, from, size, 0, high);
   const Dim end = resolve(builder, to, size, step > 0 ? 0 : -1, high);
-  const Dim count = max(ceil_div(step > 0 ? end - start : start - end, Dim(std::abs(step))), 0);
+  const Dim count =
+      at_least_zero(builder, ceil_div(step > 0 ? end - start : start - end, Dim(std::abs(step))));
   // The first or last element of an axis broadcasts and squeezes only if its size is plainly 1.
   if (count != 1 && ir::unless_empty(count) == 1) {
     builder.require(Kind::at_most, 1, size);

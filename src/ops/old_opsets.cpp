@@ -11,7 +11,7 @@ namespace {
 
 /// The opset from which each of these operators has meant what it does in opset 7.
 const std::map<std::string_view, int64_t> kChanged{
-    {"GlobalLpPool", 2}, {"LpPool", 2}, {"Pad", 2}, {"Tile", 6}, {"Upsample", 7}};
+    {"GlobalLpPool", 2}, {"LpPool", 2}, {"Upsample", 7}};
 
 /// Appends axes of size 1, so that NumPy's broadcasting lines `x` up with `axis` of `target`.
 Value starting_at(Value x, int64_t axis, Value target) {

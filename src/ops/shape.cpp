@@ -1,6 +1,7 @@
 // Operators that make tensors, read shapes, or rearrange elements without choosing among them.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/tensor.h"
 #include "ops/run_time_axes.h"
@@ -27,8 +28,7 @@ Value constant(const OnnxNode& node) {
     const Shape values = node.integers("value_ints", {});
     return builder.constant(integer_tensor({std::ssize(values)}, values));
   }
-  if (!node.has("value_floats"))
-    fail<UnsupportedError>("string and sparse constants are not supported");
+  if (!node.has("value_floats")) fail<UnsupportedError>("string constants are not supported");
   const auto& values = node.attribute<std::vector<double>>("value_floats");
   const Tensor view(DType::float64, {std::ssize(values)}, values.data(), nullptr);
   return builder.constant(view.converted(DType::float32));
@@ -67,7 +67,7 @@ Value count_steps(Value span, Value delta) {
   if (known_span && step) {
     const int sign = step->front() < 0 ? -1 : 1;
     const Dim count = ceil_div(*known_span * sign, Dim(step->front()) * sign);
-    return scalar_of(builder, max(count, 0));
+    return scalar_of(builder, at_least_zero(builder, count));
   }
   Value count = span;
   if (is_float(span.dtype())) {
@@ -163,8 +163,7 @@ void read_target(Value x, const Values& entries, std::optional<size_t> inferred,
 Value reshape_to(const OnnxNode& node) {
   const Value x = node.input(0);
   ir::Builder& builder = node.builder();
-  Values entries = scalars(node, 1, "shape").value_or(Values{});
-  if (!node.has("shape")) node.input(1);
+  Values entries = elements_of(node.input(1));
   const bool zero_copies = !node.flag("allowzero");
   Dims target(entries.size(), 1);
   std::optional<size_t> inferred;
@@ -282,8 +281,8 @@ Value tile(const OnnxNode& node) {
 }
 
 Value concatenate(const OnnxNode& node) {
-  const int64_t axis = node.opset() < 4 ? node.integer("axis", 1) : node.attribute<int64_t>("axis");
-  return concat(node.inputs(), normalize_axis(axis, node.input(0).rank()));
+  return concat(node.inputs(),
+                normalize_axis(node.attribute<int64_t>("axis"), node.input(0).rank()));
 }
 
 }  // namespace

@@ -120,14 +120,15 @@ Graph merge_siblings(const Graph& graph) {
       start += chain.width;
     }
   }
+  std::map<const std::vector<Chain>*, Value> layers;
   return Rewriter::run(graph, [&](Rewriter& rewriter, NodeId id) -> std::optional<Value> {
     const auto found = shares.find(id);
     if (found == shares.end()) return std::nullopt;
     const auto& [family, chain, start] = found->second;
-    // Every member emits the same layer, and the builder keeps one.
-    const Value merged = merged_layer(rewriter, *family);
+    const auto [merged, first] = layers.try_emplace(family);
+    if (first) merged->second = merged_layer(rewriter, *family);
     rewriter.builder().set_sources(chain->sources);
-    return slice(merged, channel_axes(graph[chain->anchor]).result, start, chain->width);
+    return slice(merged->second, channel_axes(graph[chain->anchor]).result, start, chain->width);
   });
 }
 

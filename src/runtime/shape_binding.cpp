@@ -141,9 +141,17 @@ BoundSizes bind_sizes(const Module& module, const std::vector<Shape>& shapes) {
   if (variant == module.variants.end()) fail_outside_profiles(module, shapes);
   for (const ir::Constraint& constraint : module.constraints) {
     if (constraint.holds(sizes)) continue;
-    fail("the model does not accept these sizes: {}\n  node \"{}\" needs {}, and has {} against {}",
-         shapes_text(module, shapes), constraint.origin, constraint.text(),
-         evaluate(constraint.left, sizes), evaluate(constraint.right, sizes));
+    const auto is_empty = [&](const auto& size) {
+      return size.second == 0 && variant->sizes.max.at(size.first) == kUnbounded;
+    };
+    fail(
+        "the model does not accept these sizes: {}\n  node \"{}\" needs {}, and has {} against "
+        "{}{}",
+        shapes_text(module, shapes), constraint.origin, constraint.text(),
+        evaluate(constraint.left, sizes), evaluate(constraint.right, sizes),
+        std::ranges::any_of(sizes, is_empty)
+            ? "\n  if that input may be empty, rebuild with a --shape whose minimum has the 0"
+            : "");
   }
   for (const Compute& compute : variant->plan.computes) {
     set_size(compute.size, compute_size(compute, sizes), sizes);

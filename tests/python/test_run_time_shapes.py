@@ -12,9 +12,11 @@ from graphs import normal, references
 FAR = 2**63 - 1
 
 
-def parse(inputs, body, opset=20):
+def parse(inputs, body, opset=20, **weights):
     header = f'<ir_version: 9, opset_import: ["": {opset}]>'
-    return onnx.parser.parse_model(f"{header} g ({inputs}) => (y) {{ {body} }}")
+    model = onnx.parser.parse_model(f"{header} g ({inputs}) => (y) {{ {body} }}")
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(w, k) for k, w in weights.items())
+    return model
 
 
 def ints(**lists):
@@ -272,7 +274,7 @@ def test_the_last_element_of_an_axis_has_a_fixed_size():
     model = parse("float[n] x", ints(s=[-1], e=[FAR]) + " y = Slice(x, s, e)")
     engine = check("cpu", model, [[(3,)]])
     assert engine.outputs[0].shape == (1,)
-    with pytest.raises(burnish.InputError, match="1 <= n"):
+    with pytest.raises(burnish.InputError, match=r"1 <= n.*\n.*--shape"):
         engine.run({"x": normal(0)})
     engine = burnish.build(model, device="cpu", shapes={"x": ((0,), (2,), (9,))})
     assert engine.run({"x": normal(0)})["y"].shape == (0,)
@@ -324,3 +326,46 @@ def test_constant_slices_of_an_axis_that_may_be_empty(step):
         batches = [{"x": normal(n)} for n in range(4)]
         for inputs, wanted in zip(batches, references(model, batches), strict=True):
             np.testing.assert_array_equal(engine.run(inputs)["y"], wanted["y"], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("y = Reshape<shape=[0, 2, -1]>(x)", lambda x: x.reshape(3, 2, 2)),
+        ("y = Concat(x, x)", lambda x: np.concatenate([x, x], 1)),
+        ("y = Pad<paddings=[1, 0, 0, 2]>(x)", lambda x: np.pad(x, [(1, 0), (0, 2)])),
+        (
+            "n = Constant<value=float{2}>() a = Constant<value=float{1}>() y = Tile(x, n, a)",
+            lambda x: np.tile(x, (1, 2)),
+        ),
+        ("s = Constant<value=float[2]{1, 3}>() a, y = Split<axis=1>(x, s)", lambda x: x[:, 1:]),
+        ("y = Hardmax<axis=0>(x)", lambda x: (x == x.max()).astype(np.float32)),
+    ],
+)
+def test_forms_of_the_first_opset(body, expected):
+    check("cpu", parse("float[n,4] x", body, opset=1), [[(3, 4)]], expected)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_arg_max_finds_its_maximum_at_every_precision(precision, device):
+    body = "p = MatMul(x, w) t = Tanh(p) s = Mul(t, p) y = ArgMax<axis=1, keepdims=0>(s)"
+    model = parse("float[n,300] x", body, w=np.eye(300, dtype=np.float32))
+    engine = burnish.build(model, device=device, precision=precision, optimization_level=0)
+    x = normal(40, 300) / 8
+    x[np.arange(40), np.arange(40) * 7] += 1.7
+    assert engine.run({"x": x})["y"].tolist() == list(range(0, 280, 7))
+
+
+def test_attention_after_an_unpadded_convolution_copies_nothing():
+    """The length is a formula that could be negative, and one projection has no bias."""
+    body = (
+        ints(zero=[0], axis=[1])
+        + """ c = Conv<strides=[5]>(x, f) t = Transpose<perm=[0,2,1]>(c)
+        a = MatMul(t, wq) q = Add(a, bias) k = MatMul(t, wk) v = MatMul(t, wv)
+        n = Shape<start=1, end=2>(t) first = Slice(k, zero, n, axis)
+        kt = Transpose<perm=[0,2,1]>(first) s = MatMul(q, kt) p = Softmax(s) y = MatMul(p, v)"""
+    )
+    weights = {name: normal(32, 32, seed=i) / 16 for i, name in enumerate(["wq", "wk", "wv"])}
+    model = parse("float[b,1,w] x", body, f=normal(32, 1, 20) / 4, bias=normal(32), **weights)
+    kinds = [layer.kind for layer in check("cpu", model, [[(2, 1, 63)]]).layers()]
+    assert kinds[kinds.index("conv") :][:3] == ["conv", "matmul", "attention"]
