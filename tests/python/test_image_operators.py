@@ -113,7 +113,7 @@ def test_resize_smooths_crops_and_keeps_proportions(device, dynamic):
         options = {"keep_aspect_ratio_policy": policy, "axes": [2, 3]}
         nodes += resizes([np.array([3, 4])], mode="linear", antialias=1, **options)
     crop = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 9.0}
-    roi = floats(0.2, -0.3, 0.9, 1.1)
+    roi = floats(0.2, -0.3, 0.9, 1.13)
     nodes += [
         node("Resize", "x", roi, None, np.array(size), mode=mode, axes=[2, 3], **crop)
         for mode, size in [("nearest", [7, 10]), ("linear", [1, 9]), ("cubic", [5, 4])]
