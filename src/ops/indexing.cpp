@@ -168,7 +168,7 @@ Value pad(const OnnxNode& node) {
   Value x = node.input(0);
   ir::Builder& builder = node.builder();
   const Values amounts =
-      scalars(node, 1, node.opset() < 2 ? "paddings" : "pads").value_or(Values{});
+      scalars(node, 1, node.has("paddings") ? "paddings" : "pads").value_or(Values{});
   const Values listed = listed_axes(node, 3, x.rank());
   if (amounts.size() != 2 * listed.size())
     fail("it has {} pads for {} axes", amounts.size(), listed.size());
