@@ -86,6 +86,13 @@ Value times(Value x, const Phases& z) {
   return x * with_last_axis(z.real) - conjugate(swapped) * with_last_axis(z.imaginary);
 }
 
+/// A spectrum spans more range and digits than a 16-bit float has. assign_precision keeps a product
+/// in float32 if it reads a value that was made from bits, and then removes this round trip.
+Value with_all_bits(Value x) {
+  if (x.dtype() != DType::float32) return x;
+  return map(Fn::bit_cast, DType::float32, {map(Fn::bit_cast, DType::int32, {x})});
+}
+
 /// The first `bins` frequencies, by their definition.
 Value direct_transform(Value x, Dim bins) {
   const Dims& shape = x.shape();
@@ -99,7 +106,7 @@ Value direct_transform(Value x, Dim bins) {
   const Phases z{spread(roots.real), spread(roots.imaginary)};
   Value matrix = as_pairs(z);
   if (shape[2] == 2) matrix = ir::stack({matrix, as_pairs({z.imaginary * -1, z.real})}, 1);
-  const Value y = matmul(reshape(x, {shape[0], length * shape[2]}),
+  const Value y = matmul(reshape(with_all_bits(x), {shape[0], length * shape[2]}),
                          reshape(matrix, {length * shape[2], bins * 2}));
   return reshape(y, {shape[0], bins, 2});
 }
@@ -170,11 +177,18 @@ Value varying_transform(Value x) {
   });
 }
 
+/// A length that is not known cannot be factored, so a larger matrix pays if many rows share it.
+Dim longest_direct(Value x) {
+  constexpr int64_t kLargestMatrix = 2048;
+  if (x.shape()[1].is_constant()) return kLongestDirect;
+  return min(max(x.shape()[0] * 8, kLongestDirect), kLargestMatrix);
+}
+
 Value forward(Value x, bool onesided) {
   const Dim length = x.shape()[1];
   const Dim bins = onesided ? length / 2 + 1 : length;
   return choose(
-      exceeds(length, kLongestDirect), x,
+      exceeds(length, longest_direct(x)), x,
       [&](Value signal) {
         const Value all =
             length.is_constant() ? fixed_transform(signal) : varying_transform(signal);
@@ -221,19 +235,16 @@ Value signal_of(Value x) {
   return pad_with_zeros(widen(x), Dims(shape.size(), 0), after);
 }
 
-Value transform_axis(const OnnxNode& node, Value x, int64_t axis, std::optional<Dim> given) {
+Value transform_axis(const OnnxNode& node, Value x, int64_t axis, Dim length) {
   const bool onesided = node.flag("onesided");
-  const bool to_real = onesided && node.flag("inverse");
   const Dim size = x.shape()[axis];
-  const Dim length =
-      given ? *given : positive(*x.builder, to_real ? (size - 1) * 2 : size, "length");
   Shape perm = ir::axis_range(0, x.rank());
   std::swap(perm[axis], perm[x.rank() - 2]);
   Dims shape = transpose(x, perm).shape();
   const Dim rows = product({shape.begin(), shape.end() - 2});
   const Value flat = reshape(transpose(x, perm), {rows, size, shape.back()});
   Value y;
-  if (to_real) {
+  if (onesided && node.flag("inverse")) {
     y = slice(inverse(mirrored(flat, length)), 2, 0, 1);
   } else {
     const Value signal = with_length(flat, length);
@@ -246,8 +257,6 @@ Value transform_axis(const OnnxNode& node, Value x, int64_t axis, std::optional<
 Value dft(const OnnxNode& node) {
   const Value x = signal_of(node.input(0));
   const int64_t rank = x.rank();
-  const std::optional<Dim> length =
-      node.has_input(1) ? std::optional(positive_input(node, 1, "dft_length")) : std::nullopt;
   Dim axis = node.opset() < 20 ? node.integer("axis", 1) : -2;
   if (node.has_input(2)) axis = ir::read_integer(cast(reshape(node.input(2), {}), DType::int64));
   if (axis.is_constant() && normalize_axis(axis.value(), rank) == rank - 1)
@@ -256,10 +265,24 @@ Value dft(const OnnxNode& node) {
   node.builder().require(Kind::at_most, axis, rank - 2);
   axis = (axis + rank) % rank;
   node.builder().require(Kind::at_most, axis, rank - 2);
+  const auto length_on = [&](int64_t each) {
+    if (node.has_input(1)) return positive_input(node, 1, "dft_length");
+    const Dim size = x.shape()[each];
+    return node.flag("onesided") && node.flag("inverse") ? (size - 1) * 2 : size;
+  };
+  Dims lengths;
+  Dim chosen = 0;
+  for (int64_t each = 0; each < rank - 1; ++each) {
+    lengths.push_back(length_on(each));
+    chosen = chosen + (exceeds(axis + 1, each) - exceeds(axis, each)) * lengths.back();
+  }
+  positive(node.builder(), chosen, "length");
 
   // An axis that comes at run time picks one of the transforms that are built for each.
   const std::function<Value(Value, int64_t)> from = [&](Value signal, int64_t first) {
-    const Transform here = [&](Value y) { return transform_axis(node, y, first, length); };
+    const Transform here = [&](Value y) {
+      return transform_axis(node, y, first, max(lengths[first], 1));
+    };
     if (first == rank - 2) return here(signal);
     return choose(exceeds(axis, first), signal, [&](Value y) { return from(y, first + 1); }, here);
   };

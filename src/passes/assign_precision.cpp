@@ -79,8 +79,9 @@ std::vector<bool> find_coordinates(const Graph& graph) {
   return found;
 }
 
-/// Marks the floats that are 32- or 64-bit integers in disguise, such as positions and ids. A
-/// 16-bit float holds few of them. A product does not count, as it is how integers are dequantized.
+/// Marks the floats that are 32- or 64-bit integers in disguise, such as positions, ids and
+/// raw bits. A 16-bit float holds few of them. A product does not count, as it is how integers are
+/// dequantized.
 std::vector<bool> find_counts(const Graph& graph) {
   std::vector<bool> counts(graph.nodes.size());
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
@@ -90,7 +91,7 @@ std::vector<bool> find_counts(const Graph& graph) {
     const auto is_count_or_constant = [&](NodeId operand) {
       return counts[operand] || graph[operand].is<Constant>();
     };
-    if (node.is(Fn::cast)) {
+    if (node.is(Fn::cast) || node.is(Fn::bit_cast)) {
       counts[id] = is_wide_integer(graph.operand(node, 0).type.dtype);
     } else if (is_view(node) || node.is<Concat, Gather, Pad>()) {
       counts[id] = std::ranges::any_of(node.inputs, is_count);
@@ -127,7 +128,9 @@ class Assigner {
       Values x = rewriter.operands(id);
       for (size_t i = 0; i < x.size(); ++i)
         x[i] = converted(x[i], graph.operand(node, i).type.dtype);
-      return rewriter.builder().emit(node.op, x);
+      const bool undoes = node.is(Fn::bit_cast) && x[0].node().is(Fn::bit_cast) &&
+                          x[0].operand(0).dtype() == node.type.dtype;
+      return undoes ? x[0].operand(0) : rewriter.builder().emit(node.op, x);
     }
     if (node.inputs.empty() || !is_adjustable(node.type.dtype)) return std::nullopt;
     Values x = rewriter.operands(id);

@@ -180,7 +180,8 @@ def test_rounding_by_a_large_constant_is_not_folded_away(device):
 
 def test_identities_hold_for_infinities_and_large_integers(device):
     model = parse(
-        """(float[n] x, int64[n] i) => (float[n] a, float[n] b, float[n] c, int64[n] j, float[n] d) {
+        """(float[n] x, int64[n] i)
+            => (float[n] a, float[n] b, float[n] c, int64[n] j, float[n] d) {
             a = Mul(x, zero)
             b = Sub(x, x)
             c = Div(x, x)
