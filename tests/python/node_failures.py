@@ -26,6 +26,11 @@ KNOWN_FAILURES = [
         "affine_grid_3d_align_corners_expanded",
         "data decides between branches whose results differ in rank",
     ),
+    Failure(
+        "dft_inverse(_opset19)?",
+        "it expects NumPy's rounding error, 1.9e-7, where the exact result is 0",
+        refused=False,
+    ),
     # Outside them.
     Failure("(adagrad|adam|momentum|nesterov_momentum)(_multiple)?", "training is left out"),
     Failure("ai_onnx_ml_.*", "ai.onnx.ml is left out"),
