@@ -274,9 +274,9 @@ Item unwrap(const ItemNode& node) {
   return node.item(0);
 }
 
-template <Item (*import)(const ItemNode&)>
+template <Item (*lower)(const ItemNode&)>
 Items one(const ItemNode& node) {
-  return {import(node)};
+  return {lower(node)};
 }
 
 }  // namespace
@@ -320,6 +320,9 @@ Item Item::followed_by(Value more) const {
 }
 
 Item Item::appended(Value element) const {
+  Dims expected = values[0].shape();
+  if (axis < element.rank()) expected[axis] = element.shape()[axis];
+  require_one_shape(expected, element.shape());
   Item longer = *this;
   longer.values[0] = ir::concat({values[0], element}, axis);
   const Value size = element.builder->dim_values({DType::int64, {1}}, {element.shape()[axis]});

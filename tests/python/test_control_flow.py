@@ -69,32 +69,39 @@ CASES = {
             else_branch = e () => (seq(float[]) b) { b = SequenceConstruct(w, w) }>
         y = ConcatFromSequence<axis=0>(s)""",
     "counted_loop": f"""
-        y, z = Loop(count, yes, x) <body = b ({TRIP}, float[] h) => (bool on, float[] g, float[] s) {{
+        y, z = Loop(count, yes, x) <body = b ({TRIP}, float[] h)
+            => (bool on, float[] g, float[] s) {{
             on = Identity(go) p = MatMul(h, w) f = Cast<to=1>(i) q = Add(p, f) g = Tanh(q)
             s = ReduceSum<keepdims=0>(g) }}>""",
     "while_loop": f"""
-        y, z = Loop(forever, positive, total) <body = b ({TRIP}, float v) => (bool on, float u, int64 s) {{
+        y, z = Loop(forever, positive, total) <body = b ({TRIP}, float v)
+            => (bool on, float u, int64 s) {{
             u = Mul(v, half) on = Greater(u, half) s = Identity(i) }}>""",
     "loop_without_a_count": f"""
         y = Loop("", yes, zero) <body = b ({TRIP}, int64 k) => (bool on, int64 j) {{
             j = Add(k, two) on = Less(j, rows) }}>""",
     "loop_that_grows": f"""
         y = Loop(rows, "", no_rows) <body = b ({TRIP}, float[] h) => (bool on, float[] g) {{
-            on = Identity(go) r = Gather(x, i) u = Unsqueeze(r, axis0) g = Concat<axis=0>(u, h) }}>""",
+            on = Identity(go) r = Gather(x, i) u = Unsqueeze(r, axis0)
+            g = Concat<axis=0>(u, h) }}>""",
     "loop_that_swaps": f"""
-        y, z = Loop(count, "", x, w) <body = b ({TRIP}, float[] p, float[] q) => (bool on, float[] r, float[] s) {{
+        y, z = Loop(count, "", x, w) <body = b ({TRIP}, float[] p, float[] q)
+            => (bool on, float[] r, float[] s) {{
             on = Identity(go) r = Identity(q) s = Identity(p) }}>""",
     "loop_carries_its_weights": f"""
-        y, z = Loop(count, "", x, w) <body = b ({TRIP}, float[] h, float[] m) => (bool on, float[] g, float[] n) {{
+        y, z = Loop(count, "", x, w) <body = b ({TRIP}, float[] h, float[] m)
+            => (bool on, float[] g, float[] n) {{
             on = Identity(go) g = MatMul(h, m) n = Identity(m) }}>""",
     "loop_slices_by_trip": f"""
-        y, z = Loop(rows, "", row) <body = b ({TRIP}, float[] h) => (bool on, float[] g, float[] r) {{
+        y, z = Loop(rows, "", row) <body = b ({TRIP}, float[] h)
+            => (bool on, float[] g, float[] r) {{
             on = Identity(go) from = Unsqueeze(i, axis0) to = Add(from, axis1)
             r = Slice(x, from, to) flat = Squeeze(r, axis0) g = Add(h, flat) }}>""",
     "loop_in_loop": f"""
         y = Loop(count, "", row) <body = b ({TRIP}, float[] h) => (bool on, float[] g) {{
             on = Identity(go)
-            g = Loop(i, "", h) <body = c (int64 j, bool more, float[] p) => (bool again, float[] q) {{
+            g = Loop(i, "", h) <body = c (int64 j, bool more, float[] p)
+            => (bool again, float[] q) {{
                 again = Identity(more) k = Mod(j, rows) r = Gather(x, k) q = Add(p, r) }}> }}>""",
     "if_in_loop": f"""
         y = Loop(rows, "", row) <body = b ({TRIP}, float[] h) => (bool on, float[] g) {{
@@ -133,7 +140,8 @@ CASES = {
             g = SequenceInsert(h, part) }}>
         y = ConcatFromSequence<axis=1, new_axis=1>(s)""",
     "split_by_sizes_of_any_number": """
-        sizes = Range(zero, rows, one) sum = ReduceSum<keepdims=0>(sizes) all = Range(zero, sum, one)
+        sizes = Range(zero, rows, one) sum = ReduceSum<keepdims=0>(sizes)
+        all = Range(zero, sum, one)
         s = SplitToSequence(all, sizes) y = SequenceAt(s, last) z = SequenceLength(s)""",
     "scan_directions_and_axes": """
         t = Transpose(x)
@@ -213,7 +221,8 @@ def test_matches_onnx_runtime_with_fixed_shapes_in_fp16(name, device):
 
 def test_scan_of_opset_8_has_a_length_for_each_row(device):
     model = parse(
-        """(int64[b] lengths, float[b, 2] first, float[b, t, 2] x) => (float[b, 2] y, float[b, t, 2] z) {
+        """(int64[b] lengths, float[b, 2] first, float[b, t, 2] x)
+            => (float[b, 2] y, float[b, t, 2] z) {
             y, z = Scan(lengths, first, x) <num_scan_inputs=1, directions=[1],
                 body = b (float[2] h, float[2] p) => (float[2] g, float[2] s) {
                     g = Add(h, p) s = Identity(g) }> }""",
@@ -368,7 +377,7 @@ def test_endless_nesting_is_refused():
         """(float[2] x) => (float[2] y) { y = local.Again(x) }
         <domain: "local", opset_import: ["local": 1]> Again (x) => (y) { y = local.Again(x) }"""
     )
-    with pytest.raises(burnish.UnsupportedError, match="recursive"):
+    with pytest.raises(burnish.InputError, match="recursive"):
         build(recursive)
 
     def field(tag, payload):
