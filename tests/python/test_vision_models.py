@@ -103,12 +103,17 @@ def export_detector(path, dynamic):
     model.rpn.head.cls_logits.weight *= 20
     model.rpn.head.bbox_pred.weight *= 5
     model.roi_heads.box_predictor.cls_score.weight *= 10
+    return export_pictures(model, path, dynamic, ["boxes", "labels", "scores"])
+
+
+def export_pictures(model, path, dynamic, outputs):
+    """torch.export cannot trace torchvision's detectors, so they need the older exporter."""
     torch.onnx.export(
         model.eval(),
         ([torch.from_numpy(pictures()[0]["image"])],),
         str(path),
         input_names=["image"],
-        output_names=["boxes", "labels", "scores"],
+        output_names=outputs,
         dynamic_axes={"image": {1: "height", 2: "width"}} if dynamic else None,
         dynamo=False,
     )
@@ -135,3 +140,32 @@ def test_faster_r_cnn_finds_the_same_objects(detector, device):
     error = worst_error(engine, batches * 3, expected * 3)
     print(f"\nfaster_r_cnn on {engine.device}: relative L2 error {error:.1e}")
     assert error <= TOLERANCES["fp32"]
+
+
+@pytest.mark.parametrize(("threshold", "count"), [(0.05, 5), (1.5, 0)], ids=["some", "none"])
+def test_mask_r_cnn_pastes_any_number_of_masks(device, tmp_path, threshold, count):
+    from torchvision.models import detection
+
+    torch.manual_seed(0)
+    backbone = detection.backbone_utils.resnet_fpn_backbone(
+        backbone_name="resnet18", weights=None, norm_layer=torch.nn.BatchNorm2d
+    )
+    model = detection.MaskRCNN(
+        backbone,
+        num_classes=5,
+        min_size=128,
+        max_size=200,
+        rpn_pre_nms_top_n_test=30,
+        rpn_post_nms_top_n_test=20,
+        box_detections_per_img=5,
+        box_score_thresh=threshold,
+    ).requires_grad_(False)
+    workloads.settle_batch_norms(model.backbone, torch.randn(4, 3, 96, 96))
+    model.rpn.head.cls_logits.weight *= 20
+    model.roi_heads.box_predictor.cls_score.weight *= 10
+    path = tmp_path / "model.onnx"
+    batches = export_pictures(model, path, True, ["boxes", "labels", "scores", "masks"])
+    expected = references(path, batches)
+    assert [len(result["masks"]) for result in expected] == [count, count]
+    engine = burnish.build(path, device=device, optimization_level=0)
+    assert worst_error(engine, batches, expected) <= TOLERANCES["fp32"]
