@@ -2,24 +2,41 @@
 
 from typing import NamedTuple
 
+import onnx
+
+BEFORE_1_24 = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
+
 
 class Failure(NamedTuple):
     names: str  # A regular expression for the whole name, less "test_".
     reason: str
     refused: bool = True  # False if it runs, and its result is outside the suite's tolerance.
     devices: tuple[str, ...] = ("cpu", "cuda")
+    applies: bool = True  # False where the installed onnx expects other values.
 
 
 KNOWN_FAILURES = [
     # Among the counted cases.
     Failure(
-        "logsoftmax_small_log_probability_.*_expanded.*",
+        "logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?",
         "the graph spells out log(sum(exp(x))), yet expects digits that only log1p keeps",
         refused=False,
     ),
     Failure(
         "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
         "it counts the overhang of ceil_mode as padding; ONNX Runtime and Burnish do not",
+        refused=False,
+        applies=not BEFORE_1_24,
+    ),
+    Failure(
+        "maxunpool_export_with_output_shape|resize_downsample_scales_(cubic|linear)_align_corners",
+        "Burnish gives the values that onnx 1.24 corrected these to",
+        refused=False,
+        applies=BEFORE_1_24,
+    ),
+    Failure(
+        "dft_inverse(_opset19)?",
+        "it expects NumPy's rounding error, 1.9e-7, where the exact result is 0",
         refused=False,
     ),
     Failure(

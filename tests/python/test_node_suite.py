@@ -58,7 +58,8 @@ def is_counted(case):
 
 def known_failure(case, device):
     for failure in KNOWN_FAILURES:
-        if device in failure.devices and re.fullmatch(f"test_({failure.names})", case.name):
+        named = re.fullmatch(f"test_({failure.names})", case.name)
+        if named and failure.applies and device in failure.devices:
             return failure
     return None
 
