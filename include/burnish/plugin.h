@@ -251,7 +251,8 @@ BurnishOperator describe() {
 ///
 /// Any of them may throw. `name` must last as long as the process.
 template <class... Ops>
-BurnishPlugin define(const char* name, int version) {
+static BurnishPlugin define(const char* name, int version) {
+  // With external linkage, the loader would share this among libraries whose class names agree.
   static const BurnishOperator operators[]{detail::describe<Ops>()...};
   return {BURNISH_PLUGIN_ABI, name, version, sizeof...(Ops), operators};
 }

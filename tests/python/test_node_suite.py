@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
 import burnish
@@ -27,7 +27,7 @@ OPTIONS = {"optimization_level": 0, "threads": 1}
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
-    CASES = sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+    CASES = sorted(collect_testcases(None), key=lambda case: case.name)
 
 
 def nodes_of(graph):

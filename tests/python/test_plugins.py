@@ -97,6 +97,34 @@ def test_it_runs_in_a_loop_and_on_constants(device):
     assert engine.run({"trips": np.int64(2)})["y"].tolist() == [16, 81]
 
 
+def test_weights_keep_their_type_and_sizes_may_come_from_data(device):
+    model = parse(
+        """(float[n,16] x, bool[16] keep) => (float[n,h] y, float[n,24] z) {
+            kept = Compress<axis = 1>(x, keep)
+            y = com.example.Gate(kept)
+            gated = com.example.Gate(w)
+            z = MatMul(x, gated)
+        }""",
+        w=normal(16, 48),
+    )
+    engine = engine_of(model, device, precision="fp16")
+    x = normal(3, 16)
+    for count in (6, 0, 16):
+        outputs = engine.run({"x": x, "keep": np.arange(16) < count})
+        assert_matches(outputs, {"y": gate(x[:, :count]), "z": x @ gate(normal(16, 48))}, "fp16")
+    with pytest.raises(burnish.InputError, match="%2"):
+        engine.run({"x": x, "keep": np.arange(16) < 5})
+
+
+def test_it_takes_the_place_of_a_function():
+    model = parse("(float[2] x) => (float[1] y) { y = com.example.Gate(x) }")
+    body = [onnx.helper.make_node("Neg", ["a"], ["b"])]
+    model.functions.append(
+        onnx.helper.make_function("com.example", "Gate", ["a"], ["b"], body, model.opset_import)
+    )
+    assert engine_of(model).run({"x": np.float32([2, 3])})["y"].tolist() == [6]
+
+
 def test_a_host_operator_with_two_outputs_and_a_workspace(device):
     model = parse(
         """(int64[n] a, int64[m] b) => (int64[k] y) {
