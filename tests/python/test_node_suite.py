@@ -22,7 +22,7 @@ import burnish.backend
 from node_failures import KNOWN_FAILURES
 
 REQUIRED_SHARE = 1600 / 1671
-REQUIRED_SHARE_AS_EXPORTED = 0.5
+REQUIRED_SHARE_AS_EXPORTED = 0.9
 OPTIONS = {"optimization_level": 0, "threads": 1}
 
 with warnings.catch_warnings():

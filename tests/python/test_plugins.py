@@ -112,7 +112,7 @@ def test_weights_keep_their_type_and_sizes_may_come_from_data(device):
     for count in (6, 0, 16):
         outputs = engine.run({"x": x, "keep": np.arange(16) < count})
         assert_matches(outputs, {"y": gate(x[:, :count]), "z": x @ gate(normal(16, 48))}, "fp16")
-    with pytest.raises(burnish.InputError, match="%2"):
+    with pytest.raises(burnish.InputError, match=r"node \"/y\" does not accept the sizes"):
         engine.run({"x": x, "keep": np.arange(16) < 5})
 
 
