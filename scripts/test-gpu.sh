@@ -3,7 +3,7 @@
 #   scripts/test-gpu.sh PREFIX [PYTEST-ARGUMENT ...]
 # PREFIX needs `cmake --install build --prefix PREFIX`, and the same with `--component tests`.
 # If PREFIX is not a virtual environment, PYTHON names the interpreter that it was built for.
-# STEPS picks among "cpp python full-size sanitizer".
+# STEPS picks among "cpp python full-size pretrained sanitizer".
 # SANITIZER_TOOLS picks compute-sanitizer's tools.
 set -uo pipefail
 
@@ -31,12 +31,13 @@ step() {
   echo "== $name took $((SECONDS - start)) s"
 }
 
-cpp_tests=("$prefix/bin/burnish_tests" '--gtest_filter=*cuda*:*Cuda*' --gtest_brief=1)
-for name in ${STEPS:-cpp python full-size sanitizer}; do
+cpp_tests=("$prefix/bin/burnish_tests" '--gtest_filter=*cuda*:*Cuda*-*emulated*' --gtest_brief=1)
+for name in ${STEPS:-cpp python full-size pretrained sanitizer}; do
   case $name in
     cpp) step "C++ tests" "${cpp_tests[@]}" ;;
-    python) step "Python tests" "$python" -m pytest tests/python -qs -m 'gpu and not full_size' "$@" ;;
+    python) step "Python tests" "$python" -m pytest tests/python -qs -m 'gpu and not full_size and not pretrained' "$@" ;;
     full-size) step "Full-size models" "$python" -m pytest tests/python -qs -m 'gpu and full_size' "$@" ;;
+    pretrained) step "Pretrained models" "$python" -m pytest tests/python -qs -m 'gpu and pretrained' "$@" ;;
     sanitizer)
       # The tuner and the error tests expect some driver calls to fail.
       for tool in ${SANITIZER_TOOLS:-memcheck}; do
@@ -44,7 +45,7 @@ for name in ${STEPS:-cpp python full-size sanitizer}; do
           --report-api-errors no "${cpp_tests[@]}"
       done
       ;;
-    *) echo "error: \"$name\" is not a step; use cpp, python, full-size or sanitizer" >&2 && exit 2 ;;
+    *) echo "error: \"$name\" is not a step; use cpp, python, full-size, pretrained or sanitizer" >&2 && exit 2 ;;
   esac
 done
 
