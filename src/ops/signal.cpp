@@ -225,7 +225,7 @@ Dim positive_input(const OnnxNode& node, size_t index, std::string_view what) {
 
 /// The signal in the type to compute in, with a last axis whose size is a number.
 Value signal_of(Value x) {
-  Dims shape = x.shape();
+  const Dims& shape = x.shape();
   if (x.rank() < 2 || shape.back().range().low > 2 || shape.back() == 0)
     fail("its signal is {}, but must end in an axis of size 1 or 2", to_string(shape));
   if (shape.back().is_constant()) return widen(x);

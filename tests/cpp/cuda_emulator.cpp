@@ -51,6 +51,7 @@ class Workshop {
           "g++ -std=c++17 -w -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -nodefaultlibs "
           "-o '{0}.so' '{0}.cpp' -lm -lc -lgcc",
           stem);
+      // NOLINTNEXTLINE(bugprone-command-processor): the command holds only our own scratch path.
       if (std::system(command.c_str()) != 0)
         fail<Error>("this kernel does not compile:\n{}", source.text);
     }

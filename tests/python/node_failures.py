@@ -35,11 +35,6 @@ KNOWN_FAILURES = [
         applies=BEFORE_1_24,
     ),
     Failure(
-        "dft_inverse(_opset19)?",
-        "it expects NumPy's rounding error, 1.9e-7, where the exact result is 0",
-        refused=False,
-    ),
-    Failure(
         "affine_grid_3d_align_corners_expanded",
         "data decides between branches whose results differ in rank",
     ),
