@@ -85,7 +85,7 @@ Tensor map(Fn fn, const std::vector<Tensor>& operands) {
 }
 
 Scalar finish(Reduction kind, DType dtype, Scalar total, int64_t count) {
-  if (kind != Reduction::mean) return total;
+  if (kind != Reduction::mean || count == 0) return total;
   return apply(Fn::div, dtype, dtype, {total, {static_cast<double>(count), count}});
 }
 

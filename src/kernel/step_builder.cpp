@@ -190,7 +190,8 @@ int StepBuilder::compute_reduce(const Node& node, Dims index) {
                           .operands = {read(node.inputs[0], index)},
                           .reduction = mean ? ir::Reduction::sum : op.kind});
   if (!mean) return total;
-  const int size = emit({.kind = Kind::index, .dtype = DType::int64, .expr = count});
+  // The mean of nothing is 0.
+  const int size = emit({.kind = Kind::index, .dtype = DType::int64, .expr = max(count, 1)});
   const int divisor = emit({.kind = Kind::map, .dtype = dtype, .operands = {size}, .fn = Fn::cast});
   return emit({.kind = Kind::map, .dtype = dtype, .operands = {total, divisor}, .fn = Fn::div});
 }
