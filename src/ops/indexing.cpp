@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/tensor.h"
+#include "ir/size_faults.h"
 #include "ops/run_time_axes.h"
 
 namespace burnish::ops {
@@ -40,8 +41,9 @@ Value limited(Value x) {
 }
 
 /// The axes that an optional input lists, or else the first `count`.
-Values listed_axes(const OnnxNode& node, size_t index, int64_t count) {
-  if (std::optional<Values> given = scalars(node, index, "axes")) return *std::move(given);
+Values listed_axes(const OnnxNode& node, size_t index, int64_t count,
+                   std::optional<int64_t> length = std::nullopt) {
+  if (std::optional<Values> given = scalars(node, index, "axes", length)) return *std::move(given);
   Values axes;
   for (int64_t i = 0; i < count; ++i) axes.push_back(scalar_of(node.builder(), i));
   return axes;
@@ -65,6 +67,28 @@ Value slice_by_formulas(Value x, int64_t axis, Dim from, Dim to, int64_t step) {
   return slice(x, axis, start, count, step);
 }
 
+/// Splits an integer scalar into a value and the number that was added to it.
+std::pair<Value, int64_t> without_offset(Value x) {
+  const auto* op = x.node().as<ir::Map>();
+  if (op == nullptr || (op->fn != Fn::add && op->fn != Fn::sub)) return {x, 0};
+  for (size_t i = op->fn == Fn::add ? 0 : 1; i < 2; ++i) {
+    const std::optional<Shape> number = numbers_of({x.operand(i)});
+    if (!number || number->front() > kFarthest || number->front() < -kFarthest) continue;
+    return {x.operand(1 - i), op->fn == Fn::add ? number->front() : -number->front()};
+  }
+  return {x, 0};
+}
+
+/// The most elements that a slice takes. `x[i : i + k]` has at most k, wherever it starts.
+Dim most_taken(Dim size, Value from, Value to, int64_t step) {
+  const auto [first, before] = without_offset(from);
+  const auto [last, after] = without_offset(to);
+  if (step < 0) return size;
+  if (last == from && after > 0) return min(size, ceil_div(Dim(after), Dim(step)));
+  if (last == first && after > before) return min(size, ceil_div(Dim(after - before), Dim(step)));
+  return size;
+}
+
 Value slice_axis(Value x, int64_t axis, const AxisList& axes, Value from, Value to, Value step) {
   ir::Builder& builder = *x.builder;
   step = limited(step);
@@ -86,25 +110,41 @@ Value slice_axis(Value x, int64_t axis, const AxisList& axes, Value from, Value 
   const Value start = position(from, zero);
   const Value span = position(to, zero - backward) - start;
   const Value steps = map(Fn::relu, {(span + step - map(Fn::sign, {step})) / step});
-  const Value count = select(map(Fn::equal, {step, zero}), scalar_of(builder, -1), steps);
+  const Value count =
+      select(map(Fn::equal, {step, zero}), scalar_of(builder, ir::kZeroStep), steps);
   if (!stride) {
     const Value at = iota(builder, axes.read_size(count, size, size)) * step + start;
     return builder.emit(ir::Gather{axis}, {x, at});
   }
   const Value offset = map(Fn::relu, {start});
   const int64_t pace = stride->front();
-  const Dim taken = axes.read_size(count, ceil_div(size, std::abs(pace)), size);
+  const Dim most = most_taken(size, from, to, pace);
+  const Dim taken = axes.read_size(count, min(ceil_div(size, std::abs(pace)), most), most);
   return slice(x, axis, axes.read_size(offset, pace > 0 ? 0 : max(size - 1, 0), size), taken, pace);
+}
+
+/// A Slice's lists are equally long, so one fixed length settles all. Where each has at most one
+/// element, as `offsets[i : i + 1]` does, each is required to have it.
+std::optional<int64_t> sliced_axis_count(const OnnxNode& node) {
+  bool single = true;
+  for (size_t i = 1; i <= 4; ++i) {
+    if (!node.has_input(i)) continue;
+    const Dim length = product(node.input(i).shape());
+    if (length.is_constant()) return length.value();
+    single = single && provably_le(length, 1);
+  }
+  return single ? std::optional<int64_t>(1) : std::nullopt;
 }
 
 Value strided_slice(const OnnxNode& node) {
   Value x = node.input(0);
   ir::Builder& builder = node.builder();
   const Value one = scalar_of(builder, 1);
-  const Values starts = scalars(node, 1, "starts").value_or(Values{});
-  const Values ends = scalars(node, 2, "ends").value_or(Values{});
-  const Values listed = listed_axes(node, 3, std::ssize(starts));
-  const Values steps = scalars(node, 4, "steps").value_or(Values(starts.size(), one));
+  const std::optional<int64_t> count = sliced_axis_count(node);
+  const Values starts = scalars(node, 1, "starts", count).value_or(Values{});
+  const Values ends = scalars(node, 2, "ends", count).value_or(Values{});
+  const Values listed = listed_axes(node, 3, std::ssize(starts), count);
+  const Values steps = scalars(node, 4, "steps", count).value_or(Values(starts.size(), one));
   if (ends.size() != starts.size() || listed.size() != starts.size() ||
       steps.size() != starts.size()) {
     fail("starts, ends, axes and steps differ in length");
@@ -126,7 +166,7 @@ Outputs split(const OnnxNode& node) {
   const auto count = static_cast<int64_t>(node.output_count());
   if (node.integer("num_outputs", count) != count)
     fail("num_outputs is {}, but it has {} outputs", node.integer("num_outputs", 0), count);
-  const Values given = scalars(node, 1, "split").value_or(Values{});
+  const Values given = scalars(node, 1, "split", count).value_or(Values{});
   if (!given.empty() && std::ssize(given) != count)
     fail("it has {} sizes for {} outputs", given.size(), count);
   Dims sizes(count, given.empty() ? ceil_div(total, Dim(count)) : total / count);
@@ -167,9 +207,10 @@ Value pad_by_picking(Value x, int64_t axis, Dim before, Dim after, const std::st
 Value pad(const OnnxNode& node) {
   Value x = node.input(0);
   ir::Builder& builder = node.builder();
-  const Values amounts =
-      scalars(node, 1, node.has("paddings") ? "paddings" : "pads").value_or(Values{});
   const Values listed = listed_axes(node, 3, x.rank());
+  const Values amounts =
+      scalars(node, 1, node.has("paddings") ? "paddings" : "pads", 2 * std::ssize(listed))
+          .value_or(Values{});
   if (amounts.size() != 2 * listed.size())
     fail("it has {} pads for {} axes", amounts.size(), listed.size());
   const AxisList axes(builder, listed, x.rank());

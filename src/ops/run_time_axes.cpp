@@ -1,5 +1,7 @@
 #include "ops/run_time_axes.h"
 
+#include "ir/size_faults.h"
+
 namespace burnish::ops {
 namespace {
 
@@ -10,8 +12,12 @@ Value both(Value a, Value b) { return map(Fn::logical_and, {a, b}); }
 
 }  // namespace
 
-std::optional<Values> scalars(const OnnxNode& node, size_t index, std::string_view attribute) {
-  if (node.has_input(index)) return elements_of(node.input(index));
+std::optional<Values> scalars(const OnnxNode& node, size_t index, std::string_view attribute,
+                              std::optional<int64_t> length) {
+  if (node.has_input(index)) {
+    const Value list = node.input(index);
+    return elements_of(length && !ir::is_static(list.shape()) ? reshape(list, {*length}) : list);
+  }
   if (!node.has(attribute)) return std::nullopt;
   Values values;
   for (const int64_t each : node.integers(attribute, {}))
@@ -97,7 +103,8 @@ Dims AxisList::insert_into(const Dims& shape) const {
 
 Dim AxisList::read_size(Value size, Dim typical, Dim bound) const {
   if (const std::optional<Dim> known = formula_of(size)) return *known;
-  return builder_.read_size(select(valid_, size, scalar_of(builder_, -1)), typical, bound);
+  return builder_.read_size(select(valid_, size, scalar_of(builder_, ir::kInvalidAxes)), typical,
+                            bound);
 }
 
 Dims AxisList::read_sizes(const Values& sizes, const Dims& typical) const {

@@ -6,8 +6,10 @@
 
 namespace burnish::ops {
 
-/// The elements of a list that was an attribute in older opsets, as int64 scalars.
-std::optional<Values> scalars(const OnnxNode& node, size_t index, std::string_view attribute);
+/// The elements of a list that was an attribute in older opsets, as int64 scalars. A list whose
+/// length varies is required to have `length`, and is refused without one.
+std::optional<Values> scalars(const OnnxNode& node, size_t index, std::string_view attribute,
+                              std::optional<int64_t> length = std::nullopt);
 /// Their values, if they are all constants.
 std::optional<Shape> numbers_of(const Values& scalars);
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/tensor.h"
+#include "ir/size_faults.h"
 #include "ops/run_time_axes.h"
 
 namespace burnish::ops {
@@ -58,7 +59,7 @@ std::optional<Value> as_integer(Value x) {
   return scalar_of(*x.builder, *size);
 }
 
-/// How many steps of `delta` stay short of `span`. It is -1, which no size may be, for steps of 0.
+/// How many steps of `delta` stay short of `span`.
 Value count_steps(Value span, Value delta) {
   ir::Builder& builder = *span.builder;
   const std::optional<Dim> known_span = formula_of(span);
@@ -75,7 +76,7 @@ Value count_steps(Value span, Value delta) {
   } else if (step != Shape{1}) {
     count = (span + delta - map(Fn::sign, {delta})) / delta;
   }
-  return select(map(Fn::equal, {delta, literal(delta, 0)}), scalar_of(builder, -1),
+  return select(map(Fn::equal, {delta, literal(delta, 0)}), scalar_of(builder, ir::kZeroStep),
                 map(Fn::relu, {count}));
 }
 

@@ -3,6 +3,7 @@
 #include "core/fail.h"
 #include "core/tensor.h"
 #include "ir/evaluate.h"
+#include "ir/size_faults.h"
 
 namespace burnish::runtime {
 namespace {
@@ -19,6 +20,14 @@ bool holds(const ir::Constraint& constraint, const Sizes& sizes) {
 }  // namespace
 
 void set_size(const NamedSize& size, int64_t value, Sizes& sizes) {
+  if (value == ir::kInvalidAxes) {
+    fail(
+        "node \"{}\" got an axis that is out of range or listed twice; check the inputs that its "
+        "axes come from",
+        size.origin);
+  }
+  if (value == ir::kZeroStep)
+    fail("node \"{}\" got a step of 0; check the inputs that it comes from", size.origin);
   const Interval range = size.symbol.range();
   if (value < range.low || value > range.high) {
     fail("node \"{}\" got {} for a size that must be {}; check the inputs that it comes from",

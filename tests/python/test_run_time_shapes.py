@@ -306,6 +306,50 @@ def test_bad_run_time_arguments_name_their_node(name, values):
         engine.run(feed(model, values))
 
 
+@pytest.mark.parametrize(
+    ("name", "values", "words"),
+    [
+        ("range", [0, 5, 0], "a step of 0"),
+        ("slice", [(4, 5), [0], [2], [0], [0]], "a step of 0"),
+        ("slice", [(4, 5), [0], [2], [2], [1]], "an axis that is out of range"),
+        ("unsqueeze", [(2, 3), [1, -3]], "listed twice"),
+    ],
+)
+def test_bad_run_time_axes_and_steps_are_explained(name, values, words):
+    model = parse(*RUN_TIME[name][:2])
+    with pytest.raises(burnish.InputError, match=words):
+        burnish.build(model, device="cpu").run(feed(model, values))
+
+
+@pytest.mark.parametrize(
+    ("body", "good", "bad"),
+    [
+        (ints(a=[1]) + "e = Add(p, a) y = Slice(x, p, e, a)", [2], [2, 0]),
+        ("y = Pad(x, p)", [1, 0, 0, 2], [1, 0]),
+        ("a, y = Split(x, p)", [1, 2], [3]),
+    ],
+)
+def test_a_list_of_any_length_must_have_the_one_that_its_node_needs(body, good, bad):
+    model = parse("float[3,4] x, int64[k] p", body)
+    engine = check("cpu", model, [[(3, 4), good]])
+    with pytest.raises(burnish.InputError):
+        engine.run(feed(model, [(3, 4), bad]))
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_window_at_a_run_time_position(width, device):
+    body = ints(k=[width]) + "e = Add(s, k) y = Slice(x, s, e)"
+    runs = [[(n,), [start]] for n in (0, 2, 5) for start in range(-7, 7)]
+    check(device, parse("float[n] x, int64[1] s", body), runs)
+
+
+@pytest.mark.parametrize("rows", ["n", "0"])
+def test_the_mean_of_nothing_is_zero(rows, device):
+    """PyTorch exports EmbeddingBag so, and an empty bag gives zeros."""
+    model = parse(f"float[{rows},4] x", ints(a=[0]) + "y = ReduceMean(x, a)")
+    check(device, model, [[(0, 4)]], lambda _: np.zeros((1, 4), np.float32))
+
+
 def test_a_broadcast_size_does_not_grow_along_a_chain():
     def size_after(count):
         steps = " ".join(f"t{i + 1} = Add(t{i}, {'qrp'[i % 3]})" for i in range(count))
