@@ -1,5 +1,6 @@
 // If, Loop and Scan.
 #include <algorithm>
+#include <tuple>
 
 #include "ir/sizes.h"
 #include "ops/item.h"
@@ -77,6 +78,22 @@ void assume(ir::Builder& builder, Dim condition, bool outcome) {
   builder.require(Need::equal, condition, outcome ? 1 : 0);
 }
 
+/// A list or a stack as a stack. If it is empty, the elements of `other` give their type to it,
+/// unless data sets their sizes, which may mean nothing in this graph.
+std::optional<Item> as_stack(const Item& item, const Item& other, ir::Builder& builder) {
+  const auto fits = [](const Item& each) {
+    return each.kind == Kind::list || each.kind == Kind::stack;
+  };
+  if (!fits(item) || !fits(other)) return std::nullopt;
+  if (!item.values.empty()) return Item{Kind::stack, {item.stacked()}};
+  if (other.values.empty()) return std::nullopt;
+  Dims shape = other.values[0].shape();
+  if (other.kind == Kind::list) shape.insert(shape.begin(), 0);
+  shape[0] = 0;
+  if (std::ranges::any_of(shape, ir::depends_on_data)) return std::nullopt;
+  return Item{Kind::stack, {broadcast(builder.scalar(0, other.values[0].dtype()), shape)}};
+}
+
 Items choose(const ItemNode& node) {
   const Dim condition = ir::condition_of(node.tensor(0));
   const auto branch = [&](bool taken, const Place& place) {
@@ -90,8 +107,14 @@ Items choose(const ItemNode& node) {
 
   ir::BodyBuilder yes(node.builder());
   ir::BodyBuilder no(node.builder());
-  const Items first = branch(true, {yes.builder(), yes.capturer()});
-  const Items second = branch(false, {no.builder(), no.capturer()});
+  Items first = branch(true, {yes.builder(), yes.capturer()});
+  Items second = branch(false, {no.builder(), no.capturer()});
+  for (size_t i = 0; i < first.size() && ir::depends_on_data(condition); ++i) {
+    if (first[i].same_form(second[i])) continue;
+    const std::optional<Item> one = as_stack(first[i], second[i], yes.builder());
+    const std::optional<Item> other = as_stack(second[i], first[i], no.builder());
+    if (one && other) std::tie(first[i], second[i]) = std::tie(*one, *other);
+  }
   const auto [a, b] = std::ranges::mismatch(first, second, same_form_and_rank);
   if (a == first.end()) {
     return refill(first, ir::build_if(node.builder(), condition, yes.finish(flatten(first)),
@@ -119,33 +142,49 @@ class LoopImporter {
            body_.inputs.size(), body_.outputs.size());
     }
     trips_ = count_trips();
+    for (size_t i = initial_.size(); i < std::min(node.needed.size(), body_.outputs.size() - 1);
+         ++i) {
+      if (node.needed[i]) scanned_.push_back(i);
+    }
   }
 
   Items run() const {
+    const Items results = carried_and_scanned();
+    Items outputs(body_.outputs.size() - 1);
+    for (size_t i = 0; i < results.size(); ++i)
+      outputs[i < initial_.size() ? i : scanned_[i - initial_.size()]] = results[i];
+    return outputs;
+  }
+
+ private:
+  /// How a list whose length changes is carried. Stacks allow more, but each change copies them.
+  enum class Lists : std::uint8_t { as_tails, as_stacks };
+
+  Items carried_and_scanned() const {
     const bool known = trips_.is_constant();
-    if (trips_ == 0 && body_.outputs.size() == initial_.size() + 1) return initial_;
+    if (trips_ == 0 && scanned_.empty()) return initial_;
     if (known && trips_.value() <= kShortLoop &&
         std::ranges::any_of(initial_, &Item::is_sequence)) {
       if (std::optional<Items> results = unrolled()) return *std::move(results);
     }
     try {
-      return rolled();
+      return rolled(Lists::as_tails);
     } catch (const UnsupportedError&) {
       if (std::optional<Items> results = known ? unrolled() : std::nullopt) {
         return *std::move(results);
       }
-      throw;
+      if (std::ranges::count(initial_, Kind::list, &Item::kind) == 0) throw;
     }
+    return rolled(Lists::as_stacks);
   }
 
- private:
   struct Outcome {
     Value go_on;
     Items carried;
     Values stacked;
   };
 
-  /// Thrown by an attempt that finds that a list grows, with the form to carry it in instead.
+  /// Thrown by an attempt that finds that a list changes, with the form to carry it in instead.
   struct Grows : std::exception {
     Grows(size_t carried, Item better) : index(carried), form(std::move(better)) {}
     size_t index;
@@ -174,16 +213,17 @@ class LoopImporter {
     }
     arguments.insert(arguments.end(), carried.begin(), carried.end());
     const Items results = node_.import(body_, place, arguments, {});
-    const auto stacked = results.begin() + 1 + std::ssize(carried);
-    return {
-        results[0].tensor(), {results.begin() + 1, stacked}, as_tensors({stacked, results.end()})};
+    Outcome outcome{
+        results[0].tensor(), {results.begin() + 1, results.begin() + 1 + std::ssize(carried)}, {}};
+    for (const size_t output : scanned_) outcome.stacked.push_back(results[output + 1].tensor());
+    return outcome;
   }
 
   /// Nothing, unless each trip's condition is known and there are few enough of them.
   std::optional<Items> unrolled() const {
     if (trips_ == 0) return std::nullopt;
     Items carried = initial_;
-    std::vector<Values> stacks(body_.outputs.size() - 1 - carried.size());
+    std::vector<Values> stacks(scanned_.size());
     for (int64_t i = 0; i < trips_.value(); ++i) {
       if (i == kLongestUnrolled) return std::nullopt;
       Outcome outcome = trip(node_.here(), scalar_of(node_.builder(), i), carried);
@@ -197,10 +237,10 @@ class LoopImporter {
     return carried;
   }
 
-  Items rolled() const {
+  Items rolled(Lists lists) const {
     for (Items forms = initial_;;) {
       try {
-        return rolled(forms);
+        return rolled(forms, lists);
       } catch (const Grows& grows) {
         forms[grows.index] = grows.form;
       }
@@ -208,7 +248,7 @@ class LoopImporter {
   }
 
   /// What a trip appends to a tail is stacked, after the body's own scan outputs.
-  Items rolled(const Items& forms) const {
+  Items rolled(const Items& forms, Lists lists) const {
     std::vector<Dims> appended(forms.size());
     const Values initial = flatten(forms);
     const auto step = [&](const ir::Trip& now) {
@@ -216,12 +256,15 @@ class LoopImporter {
           trip({now.builder, now.capture}, now.number, refill(forms, now.carried));
       ir::TripResult result{{}, outcome.stacked, outcome.go_on};
       for (size_t i = 0; i < forms.size(); ++i) {
-        const Item& next = outcome.carried[i];
+        Item next = outcome.carried[i];
+        // A stack whose length happens to be known comes back as a list.
+        if (forms[i].kind == Kind::stack)
+          next = as_stack(next, forms[i], now.builder).value_or(next);
         if (next.kind == Kind::tail && next.head == &initial_[i] && !next.values.empty()) {
           appended[i] = result.stacked.emplace_back(next.stacked()).shape();
           continue;
         }
-        check_form(forms[i], next, i);
+        check_form(forms[i], next, i, lists);
         result.carried.insert(result.carried.end(), next.values.begin(), next.values.end());
       }
       return result;
@@ -230,7 +273,8 @@ class LoopImporter {
 
     Items results = refill(forms, values);
     size_t next = initial.size();
-    while (results.size() + 1 < body_.outputs.size()) results.push_back(Item::of(values[next++]));
+    while (results.size() < forms.size() + scanned_.size())
+      results.push_back(Item::of(values[next++]));
     for (size_t i = 0; i < forms.size(); ++i) {
       if (forms[i].head != &initial_[i]) continue;
       results[i] = appended[i].empty() ? initial_[i] : extended(i, values[next++], appended[i]);
@@ -238,10 +282,13 @@ class LoopImporter {
     return results;
   }
 
-  void check_form(const Item& before, const Item& after, size_t index) const {
+  void check_form(const Item& before, const Item& after, size_t index, Lists lists) const {
     if (before.same_form(after)) return;
-    if (before.kind == Kind::list && after.kind == Kind::list &&
-        after.values.size() > before.values.size()) {
+    if (before.kind == Kind::list && lists == Lists::as_stacks) {
+      if (std::optional<Item> stack = as_stack(before, after, node_.builder()))
+        throw Grows(index, *std::move(stack));
+    } else if (before.kind == Kind::list && after.kind == Kind::list &&
+               after.values.size() > before.values.size()) {
       throw Grows(index, {Kind::tail, {}, &initial_[index]});
     }
     fail<UnsupportedError>(
@@ -278,6 +325,7 @@ class LoopImporter {
   const ItemNode& node_;
   const onnx::Graph& body_;
   Items initial_;
+  std::vector<size_t> scanned_;  ///< The scan outputs that something reads.
   Dim trips_;
 };
 

@@ -139,6 +139,49 @@ CASES = {
             on = Identity(go) to = Unsqueeze(count, axis0) part = Slice(x, axis0, to, axis1)
             g = SequenceInsert(h, part) }}>
         y = ConcatFromSequence<axis=1, new_axis=1>(s)""",
+    "loop_reads_the_sequence_that_it_extends": f"""
+        e = SequenceConstruct(row)
+        s = Loop(rows, "", e) <body = b ({TRIP}, seq(float[]) h) => (bool on, seq(float[]) g) {{
+            on = Identity(go) r = Gather(x, i) p = SequenceAt(h, last) q = Add(p, r)
+            g = SequenceInsert(h, q) }}>
+        y = ConcatFromSequence<axis=0, new_axis=1>(s)""",
+    "loop_prepends": f"""
+        e = SequenceEmpty()
+        s = Loop(rows, "", e) <body = b ({TRIP}, seq(float[]) h) => (bool on, seq(float[]) g) {{
+            on = Identity(go) r = Gather(x, i) g = SequenceInsert(h, r, zero) }}>
+        y = ConcatFromSequence<axis=0>(s)""",
+    "loop_erases": f"""
+        e = SplitToSequence(w)
+        s = Loop(count, "", e) <body = b ({TRIP}, seq(float[]) h) => (bool on, seq(float[]) g) {{
+            on = Identity(go) g = SequenceErase(h, zero) }}>
+        r = Unsqueeze(row, axis0) t = SequenceInsert(s, r) y = ConcatFromSequence<axis=0>(t)""",
+    "loop_appends_some_rows": f"""
+        e = SequenceEmpty()
+        s = Loop(rows, "", e) <body = b ({TRIP}, seq(float[]) h) => (bool on, seq(float[]) g) {{
+            on = Identity(go) r = Gather(x, i) m = ReduceMax<keepdims=0>(r) up = Greater(m, half)
+            g = If(up) <
+                then_branch = t () => (seq(float[]) c) {{ c = SequenceInsert(h, r) }},
+                else_branch = e () => (seq(float[]) d) {{ d = Identity(h) }}> }}>
+        u = SequenceInsert(s, row) y = ConcatFromSequence<axis=0>(u)""",
+    "loop_in_loop_appends": f"""
+        e = SequenceConstruct(row)
+        s = Loop(count, "", e) <body = b ({TRIP}, seq(float[]) h) => (bool on, seq(float[]) g) {{
+            on = Identity(go)
+            g = Loop(rows, "", h) <body = c (int64 j, bool more, seq(float[]) p)
+            => (bool again, seq(float[]) q) {{
+                again = Identity(more) r = Gather(x, j) q = SequenceInsert(p, r) }}> }}>
+        y = ConcatFromSequence<axis=0>(s)""",
+    "loop_slices_between_offsets": f"""
+        end = Add(rows, one) offsets = Range(zero, end, one)
+        k, y = Loop(rows, "", axis0) <body = b ({TRIP}, int64[] a)
+            => (bool on, int64[] c, float[] s) {{
+            on = Identity(go) c = Add(a, one) d = Add(a, two)
+            from = Slice(offsets, a, c) to = Slice(offsets, c, d) s = Slice(x, from, to) }}>""",
+    "if_gives_sequences_of_two_lengths": """
+        s = If(positive) <
+            then_branch = t () => (seq(float[]) a) { a = SequenceConstruct(x, x) },
+            else_branch = e () => (seq(float[]) b) { b = SequenceConstruct(x) }>
+        y = ConcatFromSequence<axis=1>(s)""",
     "split_by_sizes_of_any_number": """
         sizes = Range(zero, rows, one) sum = ReduceSum<keepdims=0>(sizes)
         all = Range(zero, sum, one)
@@ -237,6 +280,15 @@ def test_elements_that_turn_out_unequal_cannot_be_stacked():
     engine = build(model_of(body.replace("<axis=0>", "<axis=0, new_axis=1>")))
     with pytest.raises(burnish.InputError, match="does not accept"):
         engine.run(feed(3))
+
+
+def test_a_scan_output_that_nothing_reads_is_not_computed():
+    body = f"""
+        unread, y = Loop(rows, "") <body = b ({TRIP}) => (bool on, float[] p, float[] r) {{
+            on = Identity(go) r = Gather(x, i) p = MatMul(x, w) }}>"""
+    engine = build(model_of(body))
+    assert "matmul" not in [layer.kind for layer in engine.layers()]
+    assert_matches(engine.run(feed(3)), {"y": feed(3)["x"]})
 
 
 SQUEEZE = """
