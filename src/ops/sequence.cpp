@@ -154,7 +154,13 @@ Item split_evenly(const ItemNode& node, Value x, int64_t axis, Dim piece) {
     }
     return list;
   }
-  // The elements of a stack agree in shape, so the reshape requires that none be shorter.
+  if (count * piece != size) {
+    // The last piece may be shorter.
+    ir::Builder& builder = node.builder();
+    const Value whole = scalar_of(builder, piece);
+    const Value left = scalar_of(builder, size) - iota(builder, count) * whole;
+    return {Kind::ragged, {x, map(Fn::min, {left, whole})}, nullptr, axis};
+  }
   Dims shape = x.shape();
   shape[axis] = piece;
   shape.insert(shape.begin() + axis, count);
@@ -180,7 +186,8 @@ Item split_unevenly(Value x, int64_t axis, Value sizes) {
 Item split(const ItemNode& node) {
   const Value x = node.tensor(0);
   const int64_t axis = node.axis(0, x.rank());
-  if (!node.has_item(1)) {
+  // ONNX ignores keepdims if a size is given. PyTorch's unbind gives the size 1 and relies on it.
+  if (!node.has_item(1) || (node.tensor(1).rank() == 0 && ir::dims_of(node.tensor(1)) == Dims{1})) {
     return node.flag("keepdims", true) ? split_evenly(node, x, axis, 1)
                                        : Item::from_stack(move_axis(x, axis, 0));
   }
