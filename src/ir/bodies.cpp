@@ -160,19 +160,20 @@ class LoopBuilder {
   }
 
   Values run() {
-    bool settled = false;
-    try {
-      settled = trace();
-    } catch (const UnsupportedError&) {
-      throw;
-    } catch (const InputError&) {
-      // The first trip may skip a branch that cannot take the initial values, such as empty ones.
-      for (Carried& each : carried_) {
-        each.varies = true;
-        for (Dim& size : each.type.shape) size = size == 0 ? open_size() : size;
+    for (bool settled = false; !settled;) {
+      try {
+        settled = trace();
+      } catch (const UnsupportedError&) {
+        throw;
+      } catch (const InputError&) {
+        // The first trip may skip a branch that cannot take the initial values, such as empty ones.
+        if (std::exchange(empties_open_, true)) throw;
+        for (Carried& each : carried_) {
+          each.varies = true;
+          for (Dim& size : each.type.shape) size = size == 0 ? open_size() : size;
+        }
       }
     }
-    while (!settled) settled = trace();
     return trips_ == 0 ? without_trips() : emit();
   }
 
@@ -185,6 +186,7 @@ class LoopBuilder {
   void reset() {
     carried_.clear();
     open_.clear();
+    empties_open_ = false;
     for (const Value value : initial_) carried_.push_back({value.node().type});
   }
 
@@ -310,6 +312,7 @@ class LoopBuilder {
 
   std::vector<Carried> carried_;
   Dims open_;
+  bool empties_open_ = false;
   bool trip_is_size_ = false;
 
   BodyBuilder::Finished body_;

@@ -168,14 +168,39 @@ class LoopImporter {
       if (std::optional<Items> results = unrolled()) return *std::move(results);
     }
     try {
-      return rolled(Lists::as_tails);
+      return rolled(initial_, Lists::as_tails);
     } catch (const UnsupportedError&) {
       if (std::optional<Items> results = known ? unrolled() : std::nullopt) {
         return *std::move(results);
       }
       if (std::ranges::count(initial_, Kind::list, &Item::kind) == 0) throw;
+    } catch (const InputError&) {
+      // A branch that the first trip skips may read a list that starts empty.
+      const auto is_empty = [](const Item& item) {
+        return item.kind == Kind::list && item.values.empty();
+      };
+      if (std::ranges::none_of(initial_, is_empty)) throw;
+      if (std::optional<Items> results = known ? unrolled() : std::nullopt) {
+        return *std::move(results);
+      }
+      return rolled(with_empty_stacks(), Lists::as_stacks);
     }
-    return rolled(Lists::as_stacks);
+    return rolled(initial_, Lists::as_stacks);
+  }
+
+  /// The initial values, with an empty stack for each empty list that the first trip extends.
+  Items with_empty_stacks() const {
+    ir::BodyBuilder scratch(node_.builder());
+    Values captured = flatten(initial_);
+    std::ranges::transform(captured, captured.begin(), scratch.capturer());
+    const Outcome first = trip({scratch.builder(), scratch.capturer()},
+                               scalar_of(scratch.builder(), 0), refill(initial_, captured));
+    Items forms = initial_;
+    for (size_t i = 0; i < forms.size(); ++i) {
+      if (!forms[i].values.empty()) continue;
+      forms[i] = as_stack(forms[i], first.carried[i], node_.builder()).value_or(forms[i]);
+    }
+    return forms;
   }
 
   struct Outcome {
@@ -237,10 +262,10 @@ class LoopImporter {
     return carried;
   }
 
-  Items rolled(Lists lists) const {
-    for (Items forms = initial_;;) {
+  Items rolled(Items forms, Lists lists) const {
+    while (true) {
       try {
-        return rolled(forms, lists);
+        return rolled_as(forms, lists);
       } catch (const Grows& grows) {
         forms[grows.index] = grows.form;
       }
@@ -248,7 +273,7 @@ class LoopImporter {
   }
 
   /// What a trip appends to a tail is stacked, after the body's own scan outputs.
-  Items rolled(const Items& forms, Lists lists) const {
+  Items rolled_as(const Items& forms, Lists lists) const {
     std::vector<Dims> appended(forms.size());
     const Values initial = flatten(forms);
     const auto step = [&](const ir::Trip& now) {

@@ -145,6 +145,15 @@ CASES = {
             on = Identity(go) r = Gather(x, i) p = SequenceAt(h, last) q = Add(p, r)
             g = SequenceInsert(h, q) }}>
         y = ConcatFromSequence<axis=0, new_axis=1>(s)""",
+    "loop_reads_its_sequence_after_the_first_trip": f"""
+        e = SequenceEmpty()
+        s = Loop(rows, "", e) <body = b ({TRIP}, seq(float[]) h) => (bool on, seq(float[]) g) {{
+            on = Identity(go) r = Gather(x, i) later = Greater(i, zero)
+            q = If(later) <
+                then_branch = t () => (float[] c) {{ p = SequenceAt(h, last) c = Add(p, r) }},
+                else_branch = e () => (float[] d) {{ d = Identity(r) }}>
+            g = SequenceInsert(h, q) }}>
+        y = ConcatFromSequence<axis=0, new_axis=1>(s)""",
     "loop_prepends": f"""
         e = SequenceEmpty()
         s = Loop(rows, "", e) <body = b ({TRIP}, seq(float[]) h) => (bool on, seq(float[]) g) {{
@@ -201,6 +210,11 @@ CASES = {
         y = ConcatFromSequence<axis=1>(t) z = ConcatFromSequence<axis=1>(v)""",
     "sequence_with_a_short_end": """
         s = SplitToSequence<axis=-1>(x, three) y = SequenceAt(s, last) z = SequenceAt(s, zero)""",
+    "sequence_of_any_length_with_a_short_end": """
+        s = SplitToSequence(x, two) y = SequenceAt(s, last) z = ConcatFromSequence<axis=0>(s)""",
+    "sequence_as_pytorch_unbinds": """
+        s = SplitToSequence<keepdims=0>(x, one) y = SequenceAt(s, last)
+        t = SplitToSequence<axis=1, keepdims=0>(x, one) z = SequenceAt(t, two)""",
     "sequence_map": """
         s = SplitToSequence(x)
         t = SequenceMap(s, w) <body = b (float[] p, float[] m) => (float[] q) { q = MatMul(p, m) }>
