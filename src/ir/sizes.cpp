@@ -27,11 +27,14 @@ bool is_short(Value value) {
   return is_static(value.shape()) && product(value.shape()).value() <= kLongestList;
 }
 
-/// A scalar that has been read already is its symbol.
+/// A scalar that has been read already is its symbol. The search covers the nodes just after the
+/// scalar and the newest ones, which keeps the import linear. A miss costs at most one more wait.
 Value symbol_if_read(Value scalar) {
+  constexpr NodeId kNearby = 256;
   Builder& builder = *scalar.builder;
   if (scalar.dtype() != DType::int64 || scalar.node().is<Constant, DimValue>()) return scalar;
   for (NodeId id = scalar.id + 1; id < builder.size(); ++id) {
+    if (id - scalar.id > kNearby && builder.size() - id > kNearby) id = builder.size() - kNearby;
     const auto* read = builder.node(id).as<ReadSize>();
     if (read != nullptr && builder.node(id).inputs[0] == scalar.id)
       return scalar_of(builder, read->symbol);
