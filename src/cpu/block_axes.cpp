@@ -40,22 +40,40 @@ Axis describe(const kernel::Kernel& kernel, Dim variable, const Sizes& sizes) {
   return axis;
 }
 
+/// Whether each row of a block needs its own offsets for the columns.
+bool is_coupled(const Instr& instr, const Axis& row, const Axis& column) {
+  const auto both = [&](int i) {
+    return row.patterns[i] != Pattern::fixed && column.patterns[i] != Pattern::fixed;
+  };
+  return std::ranges::any_of(instr.positions, both) ||
+         std::ranges::any_of(instr.expr.terms(), [&](const Term& term) {
+           const Dim part = Dim::from_terms({term}, 0);
+           return depends_on(part, row.variable) && depends_on(part, column.variable);
+         });
+}
+
 /// Rough processor cycles for one instruction on one block.
-double block_cost(Pattern down, Pattern across, BlockShape shape) {
+double block_cost(const Instr& instr, Pattern down, Pattern across, bool coupled,
+                  BlockShape shape) {
   constexpr double kDispatch = 40;
-  constexpr double kFormula = 30;
+  constexpr double kFormula = 6;
+  constexpr double kRow = 4;
   const auto rows = static_cast<double>(down == Pattern::fixed ? 1 : shape.rows);
   const auto columns = static_cast<double>(shape.columns);
-  const double start = down == Pattern::irregular ? kFormula : 0;
+  if (instr.kind == Instr::Kind::position)
+    return kDispatch + rows * (across == Pattern::fixed ? 1 : columns) * 3;
+  // A load or store visits rows that are not adjacent one at a time.
+  const double start = down == Pattern::irregular ? kFormula + kRow : 0;
   switch (across) {
     case Pattern::fixed:
-      return kDispatch + rows * (start + 1);
+      return kDispatch + rows * (start + (down == Pattern::strided ? kRow : 1));
     case Pattern::contiguous:
-      return kDispatch + rows * (start + 4 + columns / 8);
+      return kDispatch + rows * (start + kRow + columns / 8);
     case Pattern::strided:
-      return kDispatch + rows * (start + 4 + columns * (down == Pattern::contiguous ? 1.5 : 3));
+      return kDispatch + rows * (start + kRow + columns * (down == Pattern::contiguous ? 1.5 : 3));
     default:
-      return kDispatch + rows * (start + columns * kFormula / 2);
+      return kDispatch + rows * (start + kRow + columns * 1.5) +
+             (coupled ? rows : 1) * (kDispatch + columns * kFormula);
   }
 }
 
@@ -105,7 +123,9 @@ BlockAxes choose_block_axes(const kernel::Kernel& kernel, const Sizes& sizes) {
         const auto pattern = [&](const Axis& axis) {
           return reduces ? Pattern::contiguous : axis.patterns[i];
         };
-        cost += block_cost(pattern(row), pattern(column), shape) * outer_blocks *
+        const bool coupled =
+            pattern(column) == Pattern::irregular && is_coupled(instr, row, column);
+        cost += block_cost(instr, pattern(row), pattern(column), coupled, shape) * outer_blocks *
                 (repeated[i] || reduces ? inner_blocks : 1);
       }
       // A size that is 1 now may be larger later, so ties go to the real variables.

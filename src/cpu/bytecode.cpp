@@ -219,11 +219,7 @@ class Compiler {
 }  // namespace
 
 std::vector<int64_t> Bytecode::first_cells(const Sizes& sizes) const {
-  std::vector<int64_t> cells;
-  for (const Dim variable : variables) {
-    cells.push_back(variable.as_atom()->kind == Atom::Kind::symbol ? evaluate(variable, sizes) : 0);
-  }
-  return cells;
+  return size_cells(variables, sizes);
 }
 
 Bytecode compile(const kernel::Problem& problem, const BlockAxes& axes, const Simd& simd) {

@@ -114,43 +114,52 @@ class FusedJob {
   int64_t tasks_ = 0;
 };
 
-/// A number that divides the variable's extent, and by which the formula divides the variable.
-std::optional<int64_t> divisor_in(Dim formula, Dim variable) {
+/// Adds the sizes by which the formula divides the variable, if they also divide its extent.
+void find_divisors(Dim formula, Dim variable, Dims& found) {
   for (const Term& term : formula.terms()) {
     for (const Atom* atom : term.factors) {
       if (atom->kind != Atom::Kind::divide && atom->kind != Atom::Kind::modulo) continue;
-      if (atom->right.is_constant() && slope(atom->left, variable) == Dim(1) &&
-          variable.extent() != atom->right &&
-          provably_multiple(variable.extent(), atom->right.value())) {
-        return atom->right.value();
+      const Dim divisor = atom->right;
+      if (is_size(divisor) && slope(atom->left, variable) == Dim(1) &&
+          variable.extent() != divisor &&
+          variable.extent() / divisor * divisor == variable.extent()) {
+        found.push_back(divisor);
       }
-      if (const std::optional<int64_t> inner = divisor_in(atom->left, variable)) return inner;
+      find_divisors(atom->left, variable, found);
     }
   }
-  return std::nullopt;
 }
 
-/// Where a reshape has merged axes into the fastest one, each point would have to divide its
-/// index. Splitting that axis again gives loads with plain strides.
-kernel::Kernel split_merged_axes(kernel::Kernel kernel) {
-  if (kernel.outer.empty()) return kernel;
-  for (size_t i = kernel.outer.size() - 1; i < kernel.outer.size();) {
-    const Dim variable = kernel.outer[i];
-    std::optional<int64_t> divisor;
-    for (const kernel::Instr& instr : kernel.body) {
-      if (!divisor) divisor = divisor_in(instr.expr, variable);
-    }
-    if (!divisor) {
+/// Splits the variables from `first` on by their divisors.
+void split_variables(kernel::Kernel& kernel, Dims& variables, size_t first) {
+  for (size_t i = first; i < variables.size();) {
+    const Dim variable = variables[i];
+    Dims divisors;
+    for (const kernel::Instr& instr : kernel.body) find_divisors(instr.expr, variable, divisors);
+    if (divisors.empty()) {
       ++i;
       continue;
     }
-    const Dim high = Dim::index(variable.name() + "_high", variable.extent() / *divisor);
-    const Dim low = Dim::index(variable.name() + "_low", *divisor);
-    kernel::map_formulas(
-        kernel, [&](Dim formula) { return substitute(formula, variable, high * *divisor + low); });
-    kernel.outer[i] = low;
-    kernel.outer.insert(kernel.outer.begin() + static_cast<int64_t>(i), high);
+    // After the largest, the divisions by its factors often cancel.
+    Dim divisor = divisors.front();
+    for (const Dim other : divisors) {
+      if (other / divisor * divisor == other) divisor = other;
+    }
+    const Dim high = Dim::index(variable.name() + "_high", variable.extent() / divisor);
+    const Dim low = Dim::index(variable.name() + "_low", divisor);
+    kernel::map_formulas(kernel, [&](Dim formula) {
+      return recombine(substitute(formula, variable, high * divisor + low));
+    });
+    variables[i] = low;
+    variables.insert(variables.begin() + static_cast<int64_t>(i), high);
   }
+}
+
+/// Where a reshape has merged axes into the fastest one or a reduced one, each point would have to
+/// divide its index. Splitting that axis again gives loads with plain strides.
+kernel::Kernel split_merged_axes(kernel::Kernel kernel) {
+  if (!kernel.outer.empty()) split_variables(kernel, kernel.outer, kernel.outer.size() - 1);
+  split_variables(kernel, kernel.inner, 0);
   return kernel;
 }
 

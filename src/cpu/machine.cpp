@@ -45,6 +45,7 @@ Machine::Machine(const Bytecode& code, std::vector<int64_t> cells, std::span<voi
     : code_(code),
       simd_(*code.simd),
       cells_(std::move(cells)),
+      series_(cells_.size()),
       slots_(slots),
       scratch_(scratch),
       values_(code.operations.size()) {}
@@ -132,13 +133,14 @@ void Machine::index(int id, void* target) {
 void Machine::position(int id, void* target) {
   const Operation& operation = code_.operations[id];
   const int operand = operation.instr.operands[0];
+  const DType dtype = code_.operations[operand].instr.dtype;
   const int64_t extent = operation.extent(cells_.data());
   const auto [rows, columns] = shape_of(operation);
   auto* positions = static_cast<int64_t*>(target);
+  const Plane picks = values_[operand];
   for (int64_t r = 0; r < rows; ++r) {
     for (int64_t c = 0; c < columns; ++c) {
-      const int64_t given =
-          read(code_.operations[operand].instr.dtype, values_[operand], r, c).integer;
+      const int64_t given = read(dtype, picks, r, c).integer;
       positions[r * columns + c] =
           std::max<int64_t>(std::min(given < 0 ? given + extent : given, extent - 1), 0);
     }

@@ -51,6 +51,10 @@ class Machine {
 
   Grid locate(const Index& index) const;
   void move_to(const Operation& operation, int64_t row, int64_t column);
+  /// Evaluates a formula down the block's first column.
+  void along_column(const Operation& operation, const Formula& formula, int64_t* values);
+  /// Evaluates a formula along one row of the block.
+  void along_row(const Operation& operation, const Formula& formula, int64_t row, int64_t* values);
   /// Gives `start` for each row, and adds `across` at the first column if that has a step.
   void row_starts(const Operation& operation, const Index& index, int64_t* starts);
   void evaluate_points(const Operation& operation, const Index& index, int64_t* values);
@@ -59,6 +63,10 @@ class Machine {
   /// hold.
   template <class Visit>
   void for_each_run(const Operation& operation, const Visit& visit);
+
+  /// Loads a block whose index has no column step, and whose guards hold throughout.
+  template <class T, class Value>
+  void gather(const Operation& operation, const T* memory, Value* values);
 
   void index(int id, void* target);
   void position(int id, void* target);
@@ -74,6 +82,8 @@ class Machine {
   const Bytecode& code_;
   const Simd& simd_;
   std::vector<int64_t> cells_;
+  /// For a Line. All are null between operations.
+  std::vector<const int64_t*> series_;
   std::span<void* const> slots_;
   std::byte* scratch_;
   BlockShape shape_;

@@ -54,6 +54,32 @@ void Machine::move_to(const Operation& operation, int64_t row, int64_t column) {
   }
 }
 
+void Machine::along_column(const Operation& operation, const Formula& formula, int64_t* values) {
+  for (const int id : operation.instr.positions) {
+    const Operation& position = code_.operations[id];
+    if (position.by_row && !position.by_column)
+      series_[position.cell] = static_cast<const int64_t*>(values_[id].data);
+  }
+  formula(cells_.data(), {shape_of(operation).rows, code_.row_cell, series_.data()}, values);
+  for (const int id : operation.instr.positions) series_[code_.operations[id].cell] = nullptr;
+}
+
+void Machine::along_row(const Operation& operation, const Formula& formula, int64_t row,
+                        int64_t* values) {
+  move_to(operation, row, 0);
+  for (const int id : operation.instr.positions) {
+    const Operation& position = code_.operations[id];
+    if (position.by_column) {
+      series_[position.cell] =
+          static_cast<const int64_t*>(values_[id].data) + row * values_[id].row_stride;
+    }
+  }
+  cells_[code_.row_cell] += row;
+  formula(cells_.data(), {shape_of(operation).columns, code_.column_cell, series_.data()}, values);
+  cells_[code_.row_cell] -= row;
+  for (const int id : operation.instr.positions) series_[code_.operations[id].cell] = nullptr;
+}
+
 void Machine::row_starts(const Operation& operation, const Index& index, int64_t* starts) {
   const int64_t* cells = cells_.data();
   const int64_t rows = shape_of(operation).rows;
@@ -65,12 +91,8 @@ void Machine::row_starts(const Operation& operation, const Index& index, int64_t
     for (int64_t r = 0; r < rows; ++r) starts[r] = first + r * step;
     return;
   }
-  for (int64_t r = 0; r < rows; ++r, ++cells_[code_.row_cell]) {
-    move_to(operation, r, 0);
-    starts[r] = index.start(cells) + shift;
-  }
-  cells_[code_.row_cell] -= rows;
-  move_to(operation, 0, 0);
+  along_column(operation, index.start, starts);
+  for (int64_t r = 0; r < rows; ++r) starts[r] += shift;
 }
 
 void Machine::evaluate_points(const Operation& operation, const Index& index, int64_t* values) {
@@ -78,21 +100,17 @@ void Machine::evaluate_points(const Operation& operation, const Index& index, in
   int64_t* starts = temporary(kBegin);
   row_starts(operation, index, starts);
   const int64_t step = index.column_step ? (*index.column_step)(cells_.data()) : 0;
-  for (int64_t r = 0; r < rows; ++r, ++cells_[code_.row_cell]) {
+  for (int64_t r = 0; r < rows; ++r) {
     int64_t* row = values + r * columns;
     if (index.column_step) {
       for (int64_t c = 0; c < columns; ++c) row[c] = starts[r] + c * step;
     } else if (r > 0 && !index.across_by_row) {
       for (int64_t c = 0; c < columns; ++c) row[c] = values[c] + starts[r] - starts[0];
     } else {
-      for (int64_t c = 0; c < columns; ++c, ++cells_[code_.column_cell]) {
-        move_to(operation, r, c);
-        row[c] = starts[r] + index.across(cells_.data());
-      }
-      cells_[code_.column_cell] -= columns;
+      along_row(operation, index.across, r, row);
+      for (int64_t c = 0; c < columns; ++c) row[c] += starts[r];
     }
   }
-  cells_[code_.row_cell] -= rows;
 }
 
 bool Machine::guards_hold_throughout(const Operation& operation) const {
@@ -153,6 +171,25 @@ void Machine::for_each_run(const Operation& operation, const Visit& visit) {
   }
 }
 
+template <class T, class Value>
+void Machine::gather(const Operation& operation, const T* memory, Value* values) {
+  const auto [rows, columns] = shape_of(operation);
+  int64_t* starts = temporary(kBegin);
+  int64_t* offsets = temporary(kOffsets);
+  row_starts(operation, operation.index, starts);
+  for (int64_t r = 0; r < rows; ++r, values += columns) {
+    if (r == 0 || operation.index.across_by_row) {
+      along_row(operation, operation.index.across, r, offsets);
+    } else if (starts[r] == starts[r - 1]) {
+      // An enlarged image reads each row several times.
+      std::copy_n(values - columns, columns, values);
+      continue;
+    }
+    const int64_t start = starts[r];
+    for (int64_t c = 0; c < columns; ++c) values[c] = read_element(memory + (start + offsets[c]));
+  }
+}
+
 void Machine::load(int id, void* target) {
   const Operation& operation = code_.operations[id];
   const void* memory = slots_[operation.instr.slot];
@@ -168,6 +205,8 @@ void Machine::load(int id, void* target) {
   const BlockShape shape = shape_of(operation);
   visit_dtype(operation.stored, [&]<class T>(T) {
     auto* values = static_cast<Held<T>*>(target);
+    if (whole && !operation.index.column_step)
+      return gather(operation, static_cast<const T*>(memory), values);
     if (!whole) std::fill_n(values, shape.rows * shape.columns, 0);
     for_each_run(operation, [&](int64_t r, int64_t c, int64_t count, int64_t offset, int64_t step) {
       const T* from = static_cast<const T*>(memory) + offset;

@@ -68,14 +68,30 @@ TEST(Cpu, SixteenBitConversionsAreExact) {
 }
 
 TEST(Cpu, FormulasAgreeWithDims) {
-  const auto symbol = [](const std::string& name) { return Dim::symbol(name, -20, 20); };
-  for (const char* text : {"7", "3*a-b+1", "a*a*b-(a+2*b)/3", "min(a,b*b)%5*max(a/2,b%3)+a"}) {
-    const Dim dim = parse_dim(text, symbol);
-    Dims variables{symbol("a"), symbol("b")};
+  constexpr int64_t kPoints = 70;
+  const auto variable = [](const std::string& name) {
+    return name == "n" ? Dim::symbol(name, 0, 9) : Dim::index(name, 100);
+  };
+  Shape picks;
+  for (int64_t i = 0; i < kPoints; ++i) picks.push_back(i * i % 41);
+  for (const char* text : {"7", "3*a-b+n", "a*a*b-(a-2*b)/3", "min(a,b*b)%5*max(a/2,b%3)+a",
+                           "a*n+a*(n/2)+a+(a-9)/n+(b-a)%n", "(a-30)/(b%4+1)+(a*n)%(b+1)"}) {
+    const Dim dim = parse_dim(text, variable);
+    Dims variables{variable("a"), variable("b")};
     const cpu::Formula formula(dim, variables);
-    for (Shape at{0, 0}; advance(at, {41, 41});) {
-      const std::array cells{at[0] - 20, at[1] - 20};
-      ASSERT_EQ(formula(cells.data()), evaluate(dim, {{"a", cells[0]}, {"b", cells[1]}})) << text;
+    for (const int64_t n : {0, 1, 7}) {
+      Shape cells = cpu::size_cells(variables, {{"n", n}});
+      std::vector<const int64_t*> series(cells.size());
+      series[1] = picks.data();
+      cells[0] = 3;
+      Shape line(kPoints);
+      formula(cells.data(), {kPoints, 0, series.data()}, line.data());
+      for (int64_t i = 0; i < kPoints; ++i, ++cells[0]) {
+        cells[1] = picks[i];
+        const int64_t expected = evaluate(dim, {{"a", cells[0]}, {"b", cells[1]}, {"n", n}});
+        ASSERT_EQ(formula(cells.data()), expected) << text;
+        ASSERT_EQ(line[i], expected) << text;
+      }
     }
   }
 }
