@@ -189,6 +189,19 @@ Value pool_bins(Reduction kind, Value samples) {
   return reshape(reduce(kind, samples, {3, 4}), {shape[0], shape[1], shape[2], shape[5]});
 }
 
+/// One tap for each element that a bin's samples touch, with the sum of their weights for it. The
+/// samples lie along `from`, at most an element apart, and the elements go along `to`.
+Taps merged_taps(Value at, Value inside, Dim size, int64_t from, int64_t to) {
+  const Dim count = min(at.shape()[from] + 1, size);
+  const Value places = floor(slice(at, from, 0, 1)) + counting(at, count, to, at.rank());
+  const Value each = select(inside, linear_filter().weight(at - places), literal(at, 0));
+  const Value weight = with_rank(reduce(Reduction::sum, each, {from}), at.rank() + 1);
+  Taps taps = taps_at(with_rank(places, weight.rank()), size, Outside::edge);
+  taps.weight = weight;
+  taps.inside = less(literal(weight, 0), weight);
+  return taps;
+}
+
 Value roi_align(const OnnxNode& node) {
   const Value x = node.input(0);
   const Regions regions(node, 4);
@@ -204,6 +217,7 @@ Value roi_align(const OnnxNode& node) {
   if (ratio < 0 || shape[1].value() < 1 || shape[2].value() < 1)
     fail("its output size must be positive, and its sampling_ratio must not be negative");
 
+  const bool merges = ratio == 0 && mode == "avg";
   const Value images = with_sizes(node.input(2), {regions.count()}, "batch_indices");
   std::vector<Taps> taps{single_tap(along_axis(images, 0, 5))};
   Values counts;
@@ -217,7 +231,8 @@ Value roi_align(const OnnxNode& node) {
     const Value count = ratio > 0 ? size_value(bin, ratio) : map(Fn::relu, {ceil(bin)});
     // Adaptive samples lie over half an element apart, so only so many of a bin's can be inside.
     shape.push_back(ratio > 0 ? ratio : largest_count(count, size * 2 + 8));
-    Value number = counting(bin, shape.back(), i + 3, 5);
+    const int64_t along = merges ? 4 - i : i + 3;
+    Value number = counting(bin, shape.back(), along, 5);
     if (ratio == 0) {
       const Value spare = map(Fn::relu, {count - size_value(bin, shape.back())});
       const Value before = floor((literal(bin, -1) - edge) * count / bin) - 1;
@@ -229,10 +244,14 @@ Value roi_align(const OnnxNode& node) {
     const Value at = edge + (number + 0.5) * bin / count;
     const Value inside = map(
         Fn::logical_and, {within(at, literal(at, -1), size_value(at, size)), less(number, count)});
-    Taps& axis =
-        taps.emplace_back(taps_around(limited(at, literal(at, 0), size_value(at, size - 1)), size,
-                                      linear_filter(), Outside::edge));
-    axis.inside = with_rank(inside, 6);
+    const Value nearest = limited(at, literal(at, 0), size_value(at, size - 1));
+    if (merges) {
+      taps.push_back(merged_taps(nearest, inside, size, along, i + 3));
+      shape.back() = taps.back().index.shape()[i + 4];
+    } else {
+      taps.push_back(taps_around(nearest, size, linear_filter(), Outside::edge));
+      taps.back().inside = with_rank(inside, 6);
+    }
     counts.push_back(count);
   }
   const Value data = channels_last(cast(x, compute_type(x.dtype())));

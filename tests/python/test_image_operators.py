@@ -314,6 +314,27 @@ def test_regions_of_interest(device, dynamic):
     check(device, nodes, feeds(IMAGES[0], BOXES), feeds(IMAGES[1], BOXES / 9), dynamic=dynamic)
 
 
+def test_roi_align_ignores_what_lies_beside_a_small_region(device):
+    # The large region sets how many elements each bin visits.
+    x = normal(1, 2, 12, 12)
+    x[..., 4, 4] = np.inf
+    boxes = floats([1, 1, 2.5, 2.5], [6, 6, 11.5, 12])
+    nodes = [node("RoiAlign", "x", "boxes", np.array([0, 0]))]
+    check(device, nodes, {"x": x, "boxes": boxes})
+
+
+@SHAPES
+def test_group_norm_as_exported_after_a_convolution(device, dynamic):
+    nodes = [
+        node("Conv", "x", normal(6, 3, 1, 1)),
+        node("Shape", "y0_0"),
+        node("Reshape", "y0_0", np.array([0, 2, -1])),
+        node("InstanceNormalization", "y2_0", floats(1, 2), floats(0, 1)),
+        node("Reshape", "y3_0", "y1_0"),
+    ]
+    check(device, nodes, *IMAGES, dynamic=dynamic)
+
+
 def test_roi_align_takes_any_number_of_regions(device):
     model = parse(
         """(float[1,3,14,6] x, float[n,4] all) => (float[m,3,2,2] y) {
