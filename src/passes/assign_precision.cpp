@@ -103,6 +103,26 @@ std::vector<bool> find_counts(const Graph& graph) {
   return counts;
 }
 
+/// Marks each product of two activations that feeds another such product directly, and that one
+/// too. Attention without a softmax has this form, and grows with the cube of its input.
+std::vector<bool> find_chained_products(const Graph& graph) {
+  std::vector<bool> varies(graph.nodes.size());
+  std::vector<bool> chained(graph.nodes.size());
+  const auto is_activation = [&](NodeId id) { return varies[id]; };
+  const auto has_no_weight = [&](NodeId id) {
+    return graph[id].is<MatMul>() && std::ranges::all_of(graph[id].inputs, is_activation);
+  };
+  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
+    varies[id] = graph[id].is<Input>() || std::ranges::any_of(graph[id].inputs, is_activation);
+    if (!has_no_weight(id)) continue;
+    for (NodeId source : graph[id].inputs) {
+      while (is_view(graph[source])) source = graph[source].inputs[0];
+      if (has_no_weight(source)) chained[source] = chained[id] = true;
+    }
+  }
+  return chained;
+}
+
 bool adds_up(const Node& node) {
   const auto* reduction = node.as<Reduce>();
   const auto* pool = node.as<Pool>();
@@ -118,7 +138,8 @@ class Assigner {
         reporter_(reporter),
         entries_(match_layers(graph, policy)),
         coordinates_(find_coordinates(graph)),
-        counts_(find_counts(graph)) {}
+        counts_(find_counts(graph)),
+        chained_(find_chained_products(graph)) {}
 
   std::optional<Value> replace(Rewriter& rewriter, NodeId id) {
     const Graph& graph = rewriter.old();
@@ -142,7 +163,7 @@ class Assigner {
     if (precision == Precision::model || (is_half(wanted) && node.type.dtype == wanted)) {
       if (!node.is<Map>()) convert_operands(node, x, node.type.dtype);
     } else if (node.is_anchor()) {
-      const bool exact = reads_counts(node);
+      const bool exact = reads_counts(node) || (chained_[id] && wanted == DType::float16);
       const bool tf32 = precision == Precision::tf32 && !exact;
       if (auto* product = std::get_if<MatMul>(&op)) product->tf32 = tf32;
       if (auto* conv = std::get_if<Conv>(&op)) conv->tf32 = tf32;
@@ -305,6 +326,7 @@ class Assigner {
   std::vector<int64_t> entries_;
   std::vector<bool> coordinates_;
   std::vector<bool> counts_;
+  std::vector<bool> chained_;
   std::map<const Weight*, double> magnitudes_;
 };
 

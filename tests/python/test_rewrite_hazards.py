@@ -76,6 +76,18 @@ def test_a_dot_product_of_large_activations_survives_fp16(device):
     check(device, (model, {"x": np.round(normal(5, 16) * 400)}), precision="fp16")
 
 
+def test_attention_without_a_softmax_survives_fp16(device):
+    model = parse(
+        """(float[n,8] q, float[n,8] k, float[n,8] v) => (float[n,8] y) {
+            keys = Transpose(k)
+            state = MatMul(keys, v)
+            y = MatMul(q, state)
+        }"""
+    )
+    inputs = {name: np.round(normal(40, 8, seed=i) * 100) for i, name in enumerate("qkv")}
+    check(device, (model, inputs), precision="fp16")
+
+
 def test_fp16_keeps_the_range_of_a_cast_to_bf16(device):
     model = parse(
         """(float[n] x) => (float[n] y) {
