@@ -81,7 +81,7 @@ double block_cost(const Instr& instr, Pattern down, Pattern across, bool coupled
 
 BlockShape block_shape(const BlockAxes& axes, int64_t rows, int64_t columns) {
   constexpr int64_t kSquareRows = 16;
-  const int64_t least_rows = axes.transposes ? std::clamp<int64_t>(rows, 1, kSquareRows) : 1;
+  const int64_t least_rows = axes.tall ? std::clamp<int64_t>(rows, 1, kSquareRows) : 1;
   const int64_t width = std::clamp<int64_t>(columns, 1, kBlockPoints / least_rows);
   return {std::clamp<int64_t>(rows, 1, kBlockPoints / width), width};
 }
@@ -102,8 +102,11 @@ BlockAxes choose_block_axes(const kernel::Kernel& kernel, const Sizes& sizes) {
       if (&row == &column) continue;
       BlockAxes choice{row.variable, column.variable};
       for (size_t i = 0; i < repeated.size(); ++i) {
-        choice.transposes |=
+        choice.tall |=
             row.patterns[i] == Pattern::contiguous && column.patterns[i] == Pattern::strided;
+        choice.tall |= row.patterns[i] != Pattern::fixed &&
+                       column.patterns[i] == Pattern::irregular &&
+                       !is_coupled(kernel.body[i], row, column);
       }
       const BlockShape shape = block_shape(choice, row.extent, column.extent);
       double outer_blocks = 1;

@@ -14,8 +14,9 @@ constexpr int64_t kBlockPoints = 1536;
 struct BlockAxes {
   Dim row;
   Dim column;
-  /// Whether some memory is contiguous along the row, which calls for square blocks.
-  bool transposes = false;
+  /// Whether blocks need several rows: some memory is contiguous along the row, or the rows share
+  /// offsets that are dear to compute.
+  bool tall = false;
 };
 
 struct BlockShape {
