@@ -1,6 +1,8 @@
-// Linear quantization, and the products of quantized tensors.
+// Linear quantization, and the operators on quantized tensors.
 #include "core/narrow.h"
+#include "ops/compose.h"
 #include "ops/conversion.h"
+#include "ops/signature.h"
 #include "ops/sliding.h"
 
 namespace burnish::ops {
@@ -208,6 +210,115 @@ Value quantized_conv(const OnnxNode& node) {
                      aligned(node.input(4), Along::filters, sums.rank() - 1));
 }
 
+// ONNX Runtime's quantizer writes the operators below. Each tensor is followed by its scale and
+// its zero point, which may be absent.
+
+Value single(const OnnxNode& node, size_t index) {
+  const Value given = node.input(index);
+  if (product(given.shape()) != 1)
+    fail("input {} is {}, but must be one value", index, to_string(given.shape()));
+  return reshape(given, {});
+}
+
+Value real_input(const OnnxNode& node, size_t index) {
+  if (node.has_input(index + 2)) single(node, index + 2);
+  return as_float(centered(node, index, index + 2, Along::columns)) *
+         as_float(single(node, index + 1));
+}
+
+/// Without a zero point, the result has the type `usual`.
+Value quantized_output(const OnnxNode& node, Value y, size_t scale_index, DType usual) {
+  std::optional<Value> zero_point;
+  if (node.has_input(scale_index + 1)) zero_point = single(node, scale_index + 1);
+  return quantized(y / as_float(single(node, scale_index)), zero_point,
+                   zero_point ? zero_point->dtype() : usual);
+}
+
+Importer quantized_binary(Fn fn) {
+  return [fn](const OnnxNode& node) {
+    accept_only(node, {}, 8);
+    return quantized_output(node, map(fn, {real_input(node, 0), real_input(node, 3)}), 6,
+                            node.input(0).dtype());
+  };
+}
+
+Value quantized_unary(const OnnxNode& node, std::string_view op) {
+  const bool last = node.flag("channels_last");
+  Value x = real_input(node, 0);
+  if (last && x.rank() < 3)
+    fail("its input has the shape {}, with no spatial axis", to_string(x.shape()));
+  if (last) x = transpose(x, to_channels_first(x.rank()));
+  Value y = apply_operator(op, {x}, node.proto().attributes);
+  if (last) y = transpose(y, to_channels_last(y.rank()));
+  return quantized_output(node, y, 3, node.input(0).dtype());
+}
+
+Value quantized_sigmoid(const OnnxNode& node) {
+  accept_only(node, {}, 5);
+  return quantized_unary(node, "Sigmoid");
+}
+
+Value quantized_leaky_relu(const OnnxNode& node) {
+  accept_only(node, {"alpha"}, 5);
+  return quantized_unary(node, "LeakyRelu");
+}
+
+Value quantized_pool(const OnnxNode& node) {
+  accept_only(node,
+              {"auto_pad", "ceil_mode", "channels_last", "count_include_pad", "kernel_shape",
+               "pads", "strides"},
+              5);
+  return quantized_unary(node, "AveragePool");
+}
+
+Value quantized_global_pool(const OnnxNode& node) {
+  accept_only(node, {"channels_last"}, 5);
+  return quantized_unary(node, "GlobalAveragePool");
+}
+
+Value quantized_softmax(const OnnxNode& node) {
+  accept_only(node, {"axis", "opset"}, 5);
+  const Value x = real_input(node, 0);
+  const bool flattens = node.attribute<int64_t>("opset") < 13;
+  const int64_t axis = node.axis(flattens ? 1 : -1, x.rank());
+  Dims rows = x.shape();
+  if (flattens) {
+    rows[axis] = product({rows.begin() + axis, rows.end()});
+    rows.resize(axis + 1);
+  }
+  const Value y = node.builder().emit(ir::Softmax{axis}, {reshape(x, rows)});
+  return quantized_output(node, reshape(y, x.shape()), 3, node.input(0).dtype());
+}
+
+Value quantized_concat(const OnnxNode& node) {
+  accept_only(node, {"axis"}, node.input_count());
+  const DType dtype = node.input(2).dtype();
+  Values parts;
+  for (size_t i = 2; i < node.input_count(); i += 3)
+    parts.push_back(quantized_output(node, real_input(node, i), 0, dtype));
+  return apply_operator("Concat", parts, node.proto().attributes);
+}
+
+Value quantized_where(const OnnxNode& node) {
+  accept_only(node, {}, 9);
+  const Value y = select(node.input(0), real_input(node, 1), real_input(node, 4));
+  return quantized_output(node, y, 7, node.input(1).dtype());
+}
+
+Value quantized_gemm(const OnnxNode& node) {
+  accept_only(node, {"alpha", "transA", "transB"}, 9);
+  if (node.input(0).rank() != 2 || node.input(3).rank() != 2) fail("its operands must be matrices");
+  if (node.has_input(2)) single(node, 2);
+  const Value a = centered(node, 0, 2, Along::columns);
+  const Value b = centered(node, 3, 5, node.flag("transB") ? Along::rows : Along::columns);
+  Value sums = matmul(node.flag("transA") ? swap_last_axes(a) : a,
+                      node.flag("transB") ? swap_last_axes(b) : b);
+  if (node.has_input(6)) sums = sums + broadcast(node.input(6), sums.shape());
+  const Value scale = as_float(single(node, 1)) * as_float(node.input(4)) * node.real("alpha", 1);
+  const Value y = as_float(sums) * broadcast(scale, sums.shape());
+  return node.has_input(7) ? quantized_output(node, y, 7, node.input(0).dtype()) : y;
+}
+
 }  // namespace
 
 OperatorTable quantization_operators() {
@@ -219,6 +330,16 @@ OperatorTable quantization_operators() {
       {"QLinearConv", quantized_conv},
       {"QLinearMatMul", quantized_matmul},
       {"QuantizeLinear", quantize},
+      {"com.microsoft.QGemm", quantized_gemm},
+      {"com.microsoft.QLinearAdd", quantized_binary(Fn::add)},
+      {"com.microsoft.QLinearAveragePool", quantized_pool},
+      {"com.microsoft.QLinearConcat", quantized_concat},
+      {"com.microsoft.QLinearGlobalAveragePool", quantized_global_pool},
+      {"com.microsoft.QLinearLeakyRelu", quantized_leaky_relu},
+      {"com.microsoft.QLinearMul", quantized_binary(Fn::mul)},
+      {"com.microsoft.QLinearSigmoid", quantized_sigmoid},
+      {"com.microsoft.QLinearSoftmax", quantized_softmax},
+      {"com.microsoft.QLinearWhere", quantized_where},
   };
 }
 

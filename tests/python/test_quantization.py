@@ -1,12 +1,16 @@
 """Quantized and packed tensors, against ONNX Runtime and ONNX's reference evaluator."""
 
+from itertools import starmap
+
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import burnish
 from graphs import normal, reference
+from one_node import MICROSOFT, Stored, build, one_node
 from single_nodes import node_model, run_node
 
 # Elements and bytes of a block.
@@ -192,3 +196,51 @@ def test_block_formats(device, name):
 def test_bad_nodes_are_explained(op, arrays, options, message):
     with pytest.raises(burnish.Error, match=message):
         run_node("cpu", op, *arrays, **options)
+
+
+def quantizer_cases(dtype):
+    """The operators of ONNX Runtime's QOperator format: name, inputs and attributes."""
+    random = np.random.default_rng(0)
+    low = np.iinfo(dtype).min
+
+    def scaled(scale, zero):
+        return [Stored(scale, np.float32), Stored(np.add(zero, low), dtype)]
+
+    def tensor(*shape, scale=0.031, zero=120):
+        # Seven bits keep ONNX Runtime's products from saturating on processors without VNNI.
+        return [(random.integers(64, 192, shape) + low).astype(dtype), *scaled(scale, zero)]
+
+    x, other, y = tensor(2, 4, 6, 5), tensor(4, 1, 5, scale=0.017, zero=99), scaled(0.023, 110)
+    yield "QLinearAdd", x + other + y, {}
+    yield "QLinearMul", x + other + y, {}
+    yield "QLinearSigmoid", x + scaled(1 / 256, 0), {}
+    yield "QLinearLeakyRelu", x + y, {"alpha": 0.2}
+    yield "QLinearConcat", y + x + tensor(2, 3, 6, 5, scale=0.05), {"axis": 1}
+    yield "QLinearWhere", [x[0] % 2 == 0, *x, *other, *y], {}
+    for last, counted in [(0, 0), (0, 1), (1, 0)]:
+        yield "QLinearGlobalAveragePool", x + scaled(0.003, 110), {"channels_last": last}
+        window = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}
+        yield (
+            "QLinearAveragePool",
+            x + y,
+            window | {"channels_last": last, "count_include_pad": counted},
+        )
+    for opset in [11, 13]:
+        yield "QLinearSoftmax", x + scaled(1 / 256, 0), {"axis": 2, "opset": opset}
+    bias = Stored(random.integers(-900, 900, 7), np.int32)
+    columns = {"scale": np.linspace(0.002, 0.004, 7), "zero": np.arange(125, 132)}
+    yield "QGemm", [*tensor(3, 9), *tensor(7, 9, **columns), bias, *y], {"transB": 1}
+    yield "QGemm", [*tensor(9, 3), *tensor(9, 7, **columns), bias], {"transA": 1, "alpha": 0.5}
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_operators_of_the_onnx_runtime_quantizer(device, dtype):
+    for op, inputs, attributes in quantizer_cases(dtype):
+        model, feeds = one_node(op, inputs, domain=MICROSOFT, opset=17)
+        model.graph.node[0].attribute.extend(starmap(helper.make_attribute, attributes.items()))
+        actual, expected = build(model, device).run(feeds)["y0"], reference(model, feeds)["y0"]
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), op
+        # A value that lies nearly halfway between two steps may round either way.
+        gaps = np.abs(actual.astype(np.float64) - expected)
+        assert gaps.max() <= 1, (op, attributes)
+        assert gaps.mean() < 0.03, (op, attributes)
