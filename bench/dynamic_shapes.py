@@ -88,15 +88,18 @@ def feed_new_shapes(path: Path, device: str) -> bool:
     print(f"the context's very first call: {wall_ms(context):.2f} ms")
     extras: list[tuple[float, float, Shape]] = []
     for sweep in (1, 2):
+        settled = 0.0
         for shape in shapes:
             bind(context, shape, device)
             first, second, *later = (wall_ms(context) for _ in range(5))
+            settled += min(later)
             if sweep == 1:
                 extras.append((first - min(later), second - min(later), shape))
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         print(
-            f"after sweep {sweep}: {context.activation_bytes / 2**20:.0f} MiB of activations, "
+            f"sweep {sweep}: {settled:.1f} ms for one later call at each shape, "
+            f"{context.activation_bytes / 2**20:.0f} MiB of activations, "
             f"{(total - free) / 2**20:.0f} MiB in use on the card"
         )
     for index, call in enumerate(("first", "second")):

@@ -136,13 +136,15 @@ class Description {
     return results;
   }
 
-  /// The workspace that the algorithm needs. Throws if it cannot serve.
-  size_t require(cublasLtHandle_t handle, const cublasLtMatmulAlgo_t& algorithm) const {
+  /// Whether the algorithm can serve, as `state`, and the workspace that it needs.
+  cublasLtMatmulHeuristicResult_t assess(cublasLtHandle_t handle,
+                                         const cublasLtMatmulAlgo_t& algorithm) const {
     cublasLtMatmulHeuristicResult_t result{};
-    check(api().cublasLtMatmulAlgoCheck(handle, operation_.get(), layouts_[0].get(),
-                                        layouts_[1].get(), layouts_[2].get(), layouts_[3].get(),
-                                        &algorithm, &result));
-    return result.workspaceSize;
+    const cublasStatus_t status = api().cublasLtMatmulAlgoCheck(
+        handle, operation_.get(), layouts_[0].get(), layouts_[1].get(), layouts_[2].get(),
+        layouts_[3].get(), &algorithm, &result);
+    result.state = status;
+    return result;
   }
 
   cublasLtMatmulDesc_t operation() const { return operation_.get(); }
@@ -178,22 +180,41 @@ class CublasRoutine final : public LibraryProduct {
       : LibraryProduct(gpu, problem, sizes, code),
         handle_(std::move(handle)),
         algorithm_(parse_algorithm(variant)),
-        symbols_(problem.symbols()),
-        tuned_at_(evaluate(symbols_, sizes)),
-        workspace_(Description(product(), epilogue(), sizes, &kSomeBias)
-                       .require(handle_.get(), algorithm_)) {}
+        tuned_work_(work(sizes)) {
+    const auto assessment =
+        Description(product(), epilogue(), sizes, &kSomeBias).assess(handle_.get(), algorithm_);
+    check(assessment.state);
+    workspace_ = assessment.workspaceSize * (problem.symbols().empty() ? 1 : kNear);
+  }
 
  private:
+  /// The tuned algorithm is kept within this factor of the work that it was tuned at.
+  static constexpr int kNear = 3;
+
+  double work(const Sizes& sizes) const {
+    const Product& p = product();
+    return static_cast<double>(evaluate(p.batch * p.rows() * p.columns, sizes)) *
+           static_cast<double>(evaluate(p.depth, sizes));
+  }
+
   size_t library_workspace() const override { return workspace_; }
+
+  // The library's own suggestion for the shape may be a kernel that it has yet to load, which
+  // stalls the call for 10 ms or more.
+  cublasLtMatmulAlgo_t choose(const Description& description, const Sizes& sizes) const {
+    if (work(sizes) <= kNear * tuned_work_ && tuned_work_ <= kNear * work(sizes)) {
+      const auto assessment = description.assess(handle_.get(), algorithm_);
+      if (assessment.state == CUBLAS_STATUS_SUCCESS && assessment.workspaceSize <= workspace_) {
+        return algorithm_;
+      }
+    }
+    const auto suggested = description.suggest(handle_.get(), workspace_, 1);
+    return suggested.empty() ? algorithm_ : suggested.front().algo;
+  }
 
   LibraryLaunch bind(const Addresses& at, const Sizes& sizes) const override {
     const Description description(product(), epilogue(), sizes, at.bias);
-    cublasLtMatmulAlgo_t algorithm = algorithm_;
-    // At another shape the library's first suggestion beats a choice made for this one.
-    if (evaluate(symbols_, sizes) != tuned_at_) {
-      const auto suggested = description.suggest(handle_.get(), workspace_, 1);
-      if (!suggested.empty()) algorithm = suggested.front().algo;
-    }
+    const cublasLtMatmulAlgo_t algorithm = choose(description, sizes);
     return [this, description, algorithm, at](CUstream stream) {
       const float one = 1;
       const float beta = at.residual != nullptr ? 1 : 0;
@@ -207,9 +228,8 @@ class CublasRoutine final : public LibraryProduct {
 
   Shared<cublasLtHandle_t> handle_;
   cublasLtMatmulAlgo_t algorithm_;
-  Dims symbols_;
-  Shape tuned_at_;
-  size_t workspace_;
+  double tuned_work_;
+  size_t workspace_ = 0;
 };
 
 class Cublas final : public Rival {

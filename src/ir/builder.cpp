@@ -65,9 +65,10 @@ Value Builder::input(const std::string& name, Type type) {
 }
 
 Value Builder::constant(const WeightRef& weight) {
-  const auto [entry, fresh] = known_.try_emplace(constant_key(*weight), size());
-  if (fresh) append(Constant{weight}, {}, {weight->dtype, to_dims(weight->shape)});
-  return {this, entry->second};
+  const std::string key = constant_key(*weight);
+  if (const std::optional<NodeId> twin = known_.find(key)) return {this, *twin};
+  known_.insert(key, size());
+  return append(Constant{weight}, {}, {weight->dtype, to_dims(weight->shape)});
 }
 
 Value Builder::scalar(double value, DType dtype) {
@@ -80,9 +81,9 @@ Value Builder::dim_values(Type type, Dims values) {
 
 Value Builder::emit(const Op& op, const Values& operands) {
   if (const auto* held = std::get_if<Constant>(&op)) return constant(held->weight);
-  std::string key = node_key(op, operands);
-  if (const auto found = known_.find(key); found != known_.end()) {
-    const Value twin{this, found->second};
+  const std::string key = node_key(op, operands);
+  if (const std::optional<NodeId> found = known_.find(key)) {
+    const Value twin{this, *found};
     if (twin.node().op.index() == op.index()) add_sources(twin, sources_);
     return twin;
   }
@@ -93,7 +94,7 @@ Value Builder::emit(const Op& op, const Values& operands) {
   std::optional<Value> result = simplify(op, type, operands);
   if (!result && !is_control(op)) result = fold(*this, op, type, operands);
   if (!result) result = append(op, operands, std::move(type));
-  known_.emplace(std::move(key), result->id);
+  known_.insert(key, result->id);
   return *result;
 }
 

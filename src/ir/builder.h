@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/string_index.h"
 #include "ir/graph.h"
 
 namespace burnish::ir {
@@ -71,7 +72,7 @@ class Builder {
   Graph graph_;
   std::deque<Node> nodes_;  // References to nodes stay valid while more are added.
   Sources sources_;
-  std::unordered_map<std::string, NodeId> known_;
+  StringIndex known_;
   std::unordered_map<std::string, size_t> known_constraints_;
   std::unordered_map<NodeId, Dim> read_sizes_;
   std::shared_ptr<int64_t> symbol_count_ = std::make_shared<int64_t>();

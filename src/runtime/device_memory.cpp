@@ -8,10 +8,10 @@
 
 namespace burnish::runtime {
 
-void Memory::grow(backend::Backend& backend, std::size_t wanted) {
+void Memory::grow(backend::Backend& backend, std::size_t wanted, std::size_t expected) {
   // With some slack, sizes that creep upward reallocate only now and then.
   const std::size_t needed = aligned_size(std::max<std::size_t>(wanted, 1));
-  const std::size_t roomy = std::max(needed, aligned_size(bytes + bytes / 4));
+  const std::size_t roomy = std::max({needed, aligned_size(bytes + bytes / 4), expected});
   *this = {};
   try {
     *this = {backend.allocate(roomy), roomy};

@@ -14,8 +14,8 @@ struct Memory {
   std::size_t bytes = 0;
 
   bool holds(std::size_t wanted) const { return data && wanted <= bytes; }
-  /// Frees the memory, and then takes at least `wanted` bytes.
-  void grow(backend::Backend& backend, std::size_t wanted);
+  /// Frees the memory, and then takes at least `wanted` bytes, and `expected` if there is room.
+  void grow(backend::Backend& backend, std::size_t wanted, std::size_t expected = 0);
 };
 
 /// Buffers for the tensors that pass between segments. All work is on one stream, so a buffer may

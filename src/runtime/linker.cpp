@@ -19,7 +19,7 @@ const Linker::Linked& Linker::link(const Segment& segment, const Sizes& sizes) {
   if (!arena_.holds(schedule.arena_bytes())) {
     arena_.data.reset();
     for (auto& entry : kept_) entry.second.clear();
-    arena_.grow(backend_, schedule.arena_bytes());
+    arena_.grow(backend_, schedule.arena_bytes(), expected_bytes_);
   }
   Linked linked{wanted_, {}, backend_.link(schedule.calls(arena_.data.get()), sizes)};
   for (const ir::Type& output : segment.outputs) {

@@ -23,7 +23,8 @@ class Linker {
     std::unique_ptr<backend::Executable> executable;
   };
 
-  explicit Linker(backend::Backend& backend) : backend_(backend) {}
+  Linker(backend::Backend& backend, std::size_t expected_bytes)
+      : backend_(backend), expected_bytes_(expected_bytes) {}
 
   /// The result is valid until the next call. It allocates nothing at sizes that it has kept.
   const Linked& link(const Segment& segment, const Sizes& sizes);
@@ -31,6 +32,7 @@ class Linker {
 
  private:
   backend::Backend& backend_;
+  std::size_t expected_bytes_;
   /// The most recently used first.
   std::unordered_map<const Segment*, std::list<Linked>> kept_;
   Shape wanted_;

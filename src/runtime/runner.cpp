@@ -14,12 +14,12 @@ size_t bytes_of(DType dtype, const Shape& shape) { return element_count(shape) *
 
 }  // namespace
 
-Runner::Runner(const Module& module)
+Runner::Runner(const Module& module, size_t expected_arena_bytes)
     : module_(module),
       backend_(*module.backend),
       device_(backend_.device()),
       pool_(backend_),
-      linker_(backend_) {}
+      linker_(backend_, expected_arena_bytes) {}
 
 void Runner::run(const Variant& variant, const Sizes& sizes, std::span<void* const> addresses,
                  std::span<const Shape> shapes, backend::Stream stream) {

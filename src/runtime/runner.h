@@ -22,7 +22,7 @@ class Runner {
     int buffer = BufferPool::kNone;
   };
 
-  explicit Runner(const Module& module);
+  Runner(const Module& module, std::size_t expected_arena_bytes);
 
   /// `addresses` and `shapes` are by port, the inputs first. An output's address is where it is
   /// wanted, or null. It may end up elsewhere all the same.

@@ -34,7 +34,8 @@ Session::Session(std::shared_ptr<const Module> module)
       device_(module_->backend->device()),
       bindings_(module_->inputs.size() + module_->outputs.size()),
       addresses_(bindings_.size()),
-      runner_(*module_) {
+      reservation_(reserve_for_profiles(*module_)),
+      runner_(*module_, reservation_.arena) {
   for (size_t port = 0; port < bindings_.size(); ++port) {
     ports_by_name_.emplace(port_at(port).name, port);
     bindings_[port].staged = {.dtype = port_at(port).type.dtype, .device = device_};
@@ -160,7 +161,7 @@ void* Session::stage(size_t port, const Shape& shape) {
   Binding& binding = bindings_[port];
   if (!binding.staging.holds(bytes_of(port, shape))) {
     if (binding.staging.data && !is_input(port)) retired_.push_back(binding.staging.data);
-    binding.staging.grow(*module_->backend, bytes_of(port, shape));
+    binding.staging.grow(*module_->backend, bytes_of(port, shape), reservation_.staging[port]);
   }
   binding.staged.data = binding.staging.data.get();
   binding.staged.shape = shape;

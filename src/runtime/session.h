@@ -11,6 +11,7 @@
 
 #include "burnish/engine.h"
 #include "runtime/module.h"
+#include "runtime/reservation.h"
 #include "runtime/runner.h"
 #include "runtime/shape_binding.h"
 
@@ -94,6 +95,7 @@ class Session {
   bool has_results_ = false;
   /// Outgrown staging memory, which this run may still read as an input.
   std::vector<std::shared_ptr<void>> retired_;
+  Reservation reservation_;
   Runner runner_;
 };
 

@@ -1,3 +1,4 @@
+#include <set>
 #include <thread>
 
 #include "builder/engine_file.h"
@@ -66,6 +67,23 @@ TEST_F(Tuner, EachPartOfARangeGetsItsOwnChoiceAndNoShapeTunes) {
     EXPECT_EQ(backend->last_linked, rows < 23 ? "light" : "heavy") << rows;
   }
   EXPECT_EQ(std::pair(backend->preparations.load(), backend->races.size()), before);
+}
+
+TEST_F(Tuner, ABoundedRangeTakesItsMemoryOnce) {
+  backend = std::make_shared<FakeBackend>(tactics);
+  backend->wants.tunes_across_ranges = true;
+  builder::PortableModel portable =
+      portable_graph("x = input f32[n,8]\nw = constant f32[8,8]\ny = matmul x w\nreturn y");
+  portable.profiles = {{{{"n", 1}}, {{"n", 64}}, {{"n", 512}}}};
+  runtime::Session session(builder::module_of(builder::compile(portable, {}, backend, {})));
+  const Tensor x(DType::float32, {512, 8});
+  std::set<int> allocations;
+  for (int64_t rows = 1; rows <= 512; ++rows) {
+    session.bind("x", {x.data(), x.dtype(), {rows, 8}});
+    session.enqueue(nullptr);
+    allocations.insert(backend->allocations);
+  }
+  EXPECT_EQ(allocations.size(), 1);
 }
 
 TEST_F(Tuner, NothingIsTimedAtSizesThatTheModelWouldRefuse) {
