@@ -108,8 +108,8 @@ void warn_about_max(const Constraints& constraints, const ops::SizeProfile& prof
 /// Adds `to`, and the sizes on a geometric path to it from `from` in steps of bounded growth.
 void add_path(const Sizes& from, const Sizes& to, std::vector<Sizes>& points) {
   constexpr double kMostGrowth =
-      8.01;  // So that rounding never adds a step to an exact power of 8.
-  constexpr double kMostSteps = 4;
+      4.01;  // So that rounding never adds a step to an exact power of 4.
+  constexpr double kMostSteps = 5;
   const auto log_size = [](int64_t size) { return std::log(std::max<double>(size, 1)); };
   double distance = 0;
   for (const auto& [name, size] : from)

@@ -184,7 +184,10 @@ class CublasRoutine final : public LibraryProduct {
     const auto assessment =
         Description(product(), epilogue(), sizes, &kSomeBias).assess(handle_.get(), algorithm_);
     check(assessment.state);
-    workspace_ = assessment.workspaceSize * (problem.symbols().empty() ? 1 : kNear);
+    workspace_ = assessment.workspaceSize;
+    if (problem.symbols().empty()) return;
+    workspace_ *= kNear;
+    load_kernels(gpu, sizes);
   }
 
  private:
@@ -199,8 +202,20 @@ class CublasRoutine final : public LibraryProduct {
 
   size_t library_workspace() const override { return workspace_; }
 
-  // The library's own suggestion for the shape may be a kernel that it has yet to load, which
-  // stalls the call for 10 ms or more.
+  /// The library loads a kernel at its first launch, which takes milliseconds. Launching into a
+  /// graph that never runs moves that from a call at some new shape to now.
+  void load_kernels(const Gpu& gpu, const Sizes& sizes) const {
+    static std::mutex one_capture;
+    const std::scoped_lock lock(one_capture);
+    const std::shared_ptr<void> memory = gpu.allocate(workspace_);
+    void* const any = memory.get();
+    const LibraryLaunch call = bind(
+        {any, any, any, epilogue().bias ? any : nullptr, epilogue().residual ? any : nullptr, any},
+        sizes);
+    capture_graph(gpu, call);
+  }
+
+  // The library's suggestion for the very shape is a little faster, but may not be loaded yet.
   cublasLtMatmulAlgo_t choose(const Description& description, const Sizes& sizes) const {
     if (work(sizes) <= kNear * tuned_work_ && tuned_work_ <= kNear * work(sizes)) {
       const auto assessment = description.assess(handle_.get(), algorithm_);

@@ -30,6 +30,22 @@ void launch(KernelLaunch& kernel, CUstream stream) {
         "launching a kernel");
 }
 
+Shared<CUgraph> capture_graph(const Gpu& gpu, const std::function<void(CUstream)>& work) {
+  // The caller's stream may be the default one, which cannot be captured.
+  const Driver& cu = driver();
+  const Shared<CUstream> stream = gpu.create_stream();
+  check(cu.cuStreamBeginCapture(stream.get(), CU_STREAM_CAPTURE_MODE_RELAXED), "capturing a graph");
+  CUgraph graph = nullptr;
+  try {
+    work(stream.get());
+  } catch (...) {
+    if (cu.cuStreamEndCapture(stream.get(), &graph) == CUDA_SUCCESS) cu.cuGraphDestroy(graph);
+    throw;
+  }
+  check(cu.cuStreamEndCapture(stream.get(), &graph), "capturing a graph");
+  return gpu.own(graph, cu.cuGraphDestroy);
+}
+
 LaunchList::LaunchList(Gpu gpu, std::span<const backend::Call> calls, const Sizes& sizes)
     : gpu_(std::move(gpu)) {
   for (const backend::Call& call : calls)
@@ -69,21 +85,10 @@ void LaunchList::launch_all(CUstream stream, bool note_nodes) {
 }
 
 void LaunchList::capture() {
-  // The caller's stream may be the default one, which cannot be captured.
+  graph_ = capture_graph(gpu_, [&](CUstream stream) { launch_all(stream, true); });
   const Driver& cu = driver();
-  const Shared<CUstream> stream = gpu_.create_stream();
-  check(cu.cuStreamBeginCapture(stream.get(), CU_STREAM_CAPTURE_MODE_RELAXED), "capturing a graph");
-  CUgraph graph = nullptr;
-  try {
-    launch_all(stream.get(), true);
-  } catch (...) {
-    if (cu.cuStreamEndCapture(stream.get(), &graph) == CUDA_SUCCESS) cu.cuGraphDestroy(graph);
-    throw;
-  }
-  check(cu.cuStreamEndCapture(stream.get(), &graph), "capturing a graph");
-  graph_ = gpu_.own(graph, cu.cuGraphDestroy);
   CUgraphExec instance = nullptr;
-  check(cu.cuGraphInstantiateWithFlags(&instance, graph, 0), "instantiating a graph");
+  check(cu.cuGraphInstantiateWithFlags(&instance, graph_.get(), 0), "instantiating a graph");
   instance_ = gpu_.own(instance, cu.cuGraphExecDestroy);
 }
 

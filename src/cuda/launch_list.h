@@ -27,6 +27,9 @@ struct KernelLaunch {
 
 void launch(KernelLaunch& kernel, CUstream stream);
 
+/// Records what `work` gives to a stream, and runs none of it.
+Shared<CUgraph> capture_graph(const Gpu& gpu, const std::function<void(CUstream)>& work);
+
 /// A library call. It never touches a port.
 using LibraryLaunch = std::function<void(CUstream)>;
 using Launches = std::vector<std::variant<KernelLaunch, LibraryLaunch>>;

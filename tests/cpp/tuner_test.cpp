@@ -57,14 +57,14 @@ TEST_F(Tuner, EachPartOfARangeGetsItsOwnChoiceAndNoShapeTunes) {
   portable.profiles = {{{{"n", 1}}, {{"n", 64}}, {{"n", 512}}}};
   runtime::Session session(builder::module_of(builder::compile(portable, {}, backend, {})));
   const std::pair before(backend->preparations.load(), backend->races.size());
-  EXPECT_EQ(before.second, 4);  // At 1, 8, 64 and 512.
+  EXPECT_EQ(before.second, 6);  // At 1, 4, 16, 64, 181 and 512.
 
   const Tensor x(DType::float32, {512, 8});
   for (int64_t rows = 512; rows >= 1; --rows) {
     session.bind("x", {x.data(), x.dtype(), {rows, 8}});
     session.enqueue(nullptr);
-    // 23 rows are nearer, by ratio, to 64 than to 8.
-    EXPECT_EQ(backend->last_linked, rows < 23 ? "light" : "heavy") << rows;
+    // 32 rows lie halfway, by ratio, between 16 and 64.
+    EXPECT_EQ(backend->last_linked, rows < 32 ? "light" : "heavy") << rows;
   }
   EXPECT_EQ(std::pair(backend->preparations.load(), backend->races.size()), before);
 }
