@@ -13,7 +13,9 @@ import pytest
 
 import burnish
 
-CASES = sorted((Path(__file__).parents[1] / "data" / "cases").iterdir())
+DATA = Path(__file__).parents[1] / "data"
+CASES = sorted((DATA / "cases").iterdir())
+STORED = sorted((DATA / "stored_cases").iterdir())
 
 
 def read_tensors(folder, kind, ports):
@@ -53,3 +55,10 @@ def test_one_engine_serves_every_data_set(case, device, tmp_path, monkeypatch):
     check(engine, case, settings)
     engine.save("case.engine")
     check(burnish.load("case.engine", device=device, tune="error"), case, settings)
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: path.stem)
+def test_a_stored_engine_still_serves_its_case(path, device):
+    """These stand for the files that users have saved, so they are never built again."""
+    case = DATA / "cases" / path.stem
+    check(burnish.load(path, device=device), case, json.loads((case / "case.json").read_text()))
