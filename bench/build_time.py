@@ -1,6 +1,6 @@
 """Checks that build time grows linearly: 20,000 nodes may take 15 times as long as 2,000.
 
-Each build runs in a new process, and its time is the least of several.
+Each build runs in a new process. The two sizes take turns, and each one's least time counts.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ def build_seconds(model: bytes, device: str) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
     passed = True
     with ProcessPoolExecutor(
@@ -92,10 +92,11 @@ def main() -> int:
     ) as pool:
         for name, block in BLOCKS.items():
             models = [chain(block, count).SerializeToString() for count in (SMALL, LARGE)]
-            small, large = (
-                min(pool.map(build_seconds, [model] * args.repeats, [args.device] * args.repeats))
-                for model in models
-            )
+            times = [
+                pool.submit(build_seconds, model, args.device).result()
+                for model in models * args.repeats
+            ]
+            small, large = min(times[0::2]), min(times[1::2])
             print(f"{name}: {small:.3f} s and {large:.3f} s, {large / small:.1f} times", flush=True)
             passed &= large <= MOST_GROWTH * small
     return 0 if passed else 1

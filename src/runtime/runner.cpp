@@ -155,6 +155,12 @@ void Runner::perform(const Branch& branch) {
 
 void Runner::start_trip(const Repeat& repeat, int64_t trip) {
   if (!trip_numbers_.holds((trip + 1) * kTripStride)) {
+    if (backend_.is_capturing(stream_)) {
+      fail(
+          "node \"{}\" has not yet looped this often in this context; run once at these shapes "
+          "before capturing",
+          repeat.origin);
+    }
     constexpr int64_t kFewest = 256;
     const int64_t count = std::max(2 * trip, kFewest);
     std::vector<int64_t> numbers(count * kTripStride / sizeof(int64_t));

@@ -86,6 +86,17 @@ def test_cut_down_model_matches_onnx_runtime(cut_down, device, name, dynamic, pr
     assert worst_error(engine, batches * 3, expected * 3) <= TOLERANCES[precision]
 
 
+def test_one_bert_engine_is_right_at_200_shapes(cut_down, device):
+    path, example, _ = cut_down("bert", True)
+    shapes = dict.fromkeys(example[0], ((1, 1), (4, 32), (10, 140)))
+    engine = burnish.build(
+        path, device=device, precision="fp16", shapes=shapes, optimization_level=1
+    )
+    batches = [sentences(batch, length) for batch in range(1, 11) for length in range(1, 140, 7)]
+    assert len(batches) == 200
+    assert worst_error(engine, batches, references(path, batches)) <= TOLERANCES["fp16"]
+
+
 @pytest.fixture(scope="module", params=["resnet50-b1", "vit-b16-b1", "bert-base-b1"])
 def whole(request, tmp_path_factory):
     model, example = workloads.load(request.param, "cpu", torch.float32)

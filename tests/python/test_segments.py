@@ -170,12 +170,15 @@ def test_a_counted_loop_can_be_captured_and_a_wait_cannot():
     inputs = MODELS["swapping"][1][1]
     tensors = {key: torch.from_numpy(value).cuda() for key, value in inputs.items()}
     counted, waiting = engine_for("swapping", "cuda"), engine_for("positive", "cuda")
+    unused = burnish.build(SWAPPING, device="cuda", optimization_level=0)
     counted.run(tensors)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = counted.run(tensors)
         with pytest.raises(burnish.InputError, match='node "/kept" needs the host'):
             waiting.run({"x": tensors["a"]})
+        with pytest.raises(burnish.InputError, match="run once at these shapes"):
+            unused.run(tensors)
     tensors["a"] += 1
     graph.replay()
     assert_matches(to_numpy(outputs), reference(SWAPPING, inputs | {"a": inputs["a"] + 1}))
