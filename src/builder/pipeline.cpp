@@ -57,11 +57,11 @@ PortableModel optimize(const onnx::Model& model, const BuildOptions& options,
       ops::resolve_signature(model, options.profiles, options.io_formats);
   ir::Graph graph = ops::import_model(model, signature);
   graph = passes::pad_outputs(std::move(graph), options.padded_outputs, reporter);
-  graph = ir::everywhere(std::move(graph), [&](const ir::Graph& part) {
-    ir::Graph better = passes::recognize_norms(part);
-    better = passes::recognize_attention(better);
-    better = passes::fold_batch_norms(better);
-    return passes::assign_precision(better, {options.precision, options.layer_precisions},
+  graph = ir::everywhere(std::move(graph), [&](ir::Graph part) {
+    part = passes::recognize_norms(std::move(part));
+    part = passes::recognize_attention(std::move(part));
+    part = passes::fold_batch_norms(std::move(part));
+    return passes::assign_precision(std::move(part), {options.precision, options.layer_precisions},
                                     reporter);
   });
   PortableModel portable =
@@ -71,17 +71,16 @@ PortableModel optimize(const onnx::Model& model, const BuildOptions& options,
 }
 
 /// The second half, up to the choice of tactics.
-runtime::Variant lower(ir::Graph graph, const ops::SizeProfile& profile,
+runtime::Variant lower(const ir::Graph& graph, const ops::SizeProfile& profile,
                        const backend::Backend& backend) {
   Sizes fixed;
   for (const auto& [name, size] : profile.min) {
     if (size == profile.max.at(name)) fixed[name] = size;
   }
-  if (!fixed.empty()) {
-    graph = ir::everywhere(std::move(graph),
-                           [&](const ir::Graph& part) { return passes::specialize(part, fixed); });
-  }
-  runtime::Variant variant = plan_variant(graph, backend);
+  const auto specialize = [&](const ir::Graph& part) { return passes::specialize(part, fixed); };
+  runtime::Variant variant = fixed.empty()
+                                 ? plan_variant(graph, backend)
+                                 : plan_variant(ir::everywhere(graph, specialize), backend);
   variant.sizes = profile;
   return variant;
 }

@@ -229,7 +229,7 @@ class Planner {
         return std::ranges::count(segment.symbols, symbol) > 0;
       });
     });
-    segment.program = kernel::lower(passes::merge_siblings(part), backend_.target());
+    segment.program = kernel::lower(passes::merge_siblings(std::move(part)), backend_.target());
     variant_.segments.push_back(std::move(segment));
     add(launch, launch.inputs);
   }

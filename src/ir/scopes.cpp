@@ -119,11 +119,11 @@ void check_control(const Graph& graph, const Node& node) {
   if (!fit) fail("{} does not fit its operands or its bodies", name_of(node.op));
 }
 
-Graph everywhere(Graph graph, const std::function<Graph(const Graph&)>& pass) {
+Graph everywhere(Graph graph, const std::function<Graph(Graph)>& pass) {
   for (Node& node : graph.nodes) {
     for (Body& body : bodies_of(node.op)) body = std::make_shared<Graph>(everywhere(*body, pass));
   }
-  return pass(graph);
+  return pass(std::move(graph));
 }
 
 }  // namespace burnish::ir

@@ -19,6 +19,6 @@ Dims data_symbols(const Graph& graph);
 void check_control(const Graph& graph, const Node& node);
 
 /// Applies a pass to every body, the innermost first, and then to the graph itself.
-Graph everywhere(Graph graph, const std::function<Graph(const Graph&)>& pass);
+Graph everywhere(Graph graph, const std::function<Graph(Graph)>& pass);
 
 }  // namespace burnish::ir

@@ -332,17 +332,20 @@ class Assigner {
 
 }  // namespace
 
-Graph assign_precision(const Graph& graph, const PrecisionPolicy& policy,
-                       const Reporter& reporter) {
+Graph assign_precision(Graph graph, const PrecisionPolicy& policy, const Reporter& reporter) {
+  if (policy.precision == Precision::model && policy.layers.empty() &&
+      std::ranges::none_of(graph.nodes, [](const Node& node) { return node.is(Fn::bit_cast); })) {
+    return graph;
+  }
   Assigner assigner(graph, policy, reporter);
   // Each output gets a cast to its own type, which vanishes where the type did not change.
-  Graph pinned = graph;
-  for (Port& output : pinned.outputs) {
+  const size_t count = graph.nodes.size();
+  for (Port& output : graph.outputs) {
     const Node& node = graph[output.node];
-    output.node = pinned.add(Map{Fn::cast, node.type.dtype}, {output.node}, node.sources);
+    output.node = graph.add(Map{Fn::cast, node.type.dtype}, {output.node}, node.sources);
   }
-  return Rewriter::run(pinned, [&](Rewriter& rewriter, NodeId id) {
-    return id < graph.nodes.size() ? assigner.replace(rewriter, id) : std::nullopt;
+  return Rewriter::run(graph, [&](Rewriter& rewriter, NodeId id) {
+    return id < count ? assigner.replace(rewriter, id) : std::nullopt;
   });
 }
 

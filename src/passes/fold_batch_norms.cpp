@@ -104,8 +104,9 @@ std::optional<Value> fold_chain(Rewriter& rewriter, const Chain& chain) {
 
 }  // namespace
 
-Graph fold_batch_norms(const Graph& graph) {
+Graph fold_batch_norms(Graph graph) {
   const std::map<NodeId, Chain> chains = find_chains(graph);
+  if (chains.empty()) return graph;
   return Rewriter::run(graph, [&](Rewriter& rewriter, NodeId id) {
     const auto found = chains.find(id);
     return found == chains.end() ? std::nullopt : fold_chain(rewriter, found->second);

@@ -110,7 +110,7 @@ struct Share {
 
 }  // namespace
 
-Graph merge_siblings(const Graph& graph) {
+Graph merge_siblings(Graph graph) {
   const std::vector<std::vector<Chain>> families = find_families(graph);
   std::map<NodeId, Share> shares;
   for (const std::vector<Chain>& family : families) {
@@ -120,6 +120,7 @@ Graph merge_siblings(const Graph& graph) {
       start += chain.width;
     }
   }
+  if (shares.empty()) return graph;
   std::map<const std::vector<Chain>*, Value> layers;
   return Rewriter::run(graph, [&](Rewriter& rewriter, NodeId id) -> std::optional<Value> {
     const auto found = shares.find(id);

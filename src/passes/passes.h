@@ -1,4 +1,5 @@
-// Graph rewrites. Each returns a new graph, simplified and free of dead nodes.
+// Graph rewrites. Each returns a new graph, simplified and free of dead nodes, or the one that it
+// was given if it has nothing to do.
 #pragma once
 
 #include <string>
@@ -18,13 +19,13 @@ ir::Graph simplify(const ir::Graph& graph);
 ir::Graph specialize(const ir::Graph& graph, const Sizes& sizes);
 
 /// Raises spelled-out layer norms, RMS norms and softmaxes to their composites.
-ir::Graph recognize_norms(const ir::Graph& graph);
+ir::Graph recognize_norms(ir::Graph graph);
 
 /// Raises matmul, scale, mask, softmax, matmul to Attention.
-ir::Graph recognize_attention(const ir::Graph& graph);
+ir::Graph recognize_attention(ir::Graph graph);
 
 /// Folds a per-channel scale and shift, such as a batch norm, into the weights and bias before it.
-ir::Graph fold_batch_norms(const ir::Graph& graph);
+ir::Graph fold_batch_norms(ir::Graph graph);
 
 struct PrecisionPolicy {
   Precision precision = Precision::model;
@@ -32,10 +33,10 @@ struct PrecisionPolicy {
 };
 
 /// Gives each value its storage type. Inputs and outputs keep theirs.
-ir::Graph assign_precision(const ir::Graph& graph, const PrecisionPolicy& policy,
+ir::Graph assign_precision(ir::Graph graph, const PrecisionPolicy& policy,
                            const Reporter& reporter);
 
 /// Merges convolutions or matrix products that share an input into one wider one, and slices it.
-ir::Graph merge_siblings(const ir::Graph& graph);
+ir::Graph merge_siblings(ir::Graph graph);
 
 }  // namespace burnish::passes

@@ -216,7 +216,8 @@ class AttentionMatcher {
 
 }  // namespace
 
-Graph recognize_attention(const Graph& graph) {
+Graph recognize_attention(Graph graph) {
+  if (std::ranges::none_of(graph.nodes, &Node::is<Softmax>)) return graph;
   return Rewriter::run(
       graph, [](Rewriter& rewriter, NodeId id) { return AttentionMatcher(rewriter).replace(id); });
 }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include "ir/functions.h"
 #include "ir/rewrite.h"
 #include "passes/constants.h"
@@ -110,7 +111,8 @@ class NormMatcher {
 
 }  // namespace
 
-Graph recognize_norms(const Graph& graph) {
+Graph recognize_norms(Graph graph) {
+  if (std::ranges::none_of(graph.nodes, &Node::is<Reduce>)) return graph;
   return Rewriter::run(
       graph, [](Rewriter& rewriter, NodeId id) { return NormMatcher(rewriter).replace(id); });
 }
