@@ -1,6 +1,7 @@
 """Checks that build time grows linearly: 20,000 nodes may take 15 times as long as 2,000.
 
-Each build runs in a new process. The two sizes take turns, and each one's least time counts.
+Each build runs in a new process. A round times the small graph before and after the large one, so
+that a machine whose speed drifts slows both alike. The round with the median ratio counts.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import multiprocessing
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 
 import numpy as np
 import onnx
@@ -81,10 +82,15 @@ def build_seconds(model: bytes, device: str) -> float:
     return seconds
 
 
+def time_round(pool: Executor, small: bytes, large: bytes, device: str) -> tuple[float, float]:
+    before, middle, after = pool.map(build_seconds, (small, large, small), 3 * [device])
+    return (before + after) / 2, middle
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     passed = True
     with ProcessPoolExecutor(
@@ -92,11 +98,8 @@ def main() -> int:
     ) as pool:
         for name, block in BLOCKS.items():
             models = [chain(block, count).SerializeToString() for count in (SMALL, LARGE)]
-            times = [
-                pool.submit(build_seconds, model, args.device).result()
-                for model in models * args.repeats
-            ]
-            small, large = min(times[0::2]), min(times[1::2])
+            rounds = [time_round(pool, *models, args.device) for _ in range(args.rounds)]
+            small, large = sorted(rounds, key=lambda pair: pair[1] / pair[0])[len(rounds) // 2]
             print(f"{name}: {small:.3f} s and {large:.3f} s, {large / small:.1f} times", flush=True)
             passed &= large <= MOST_GROWTH * small
     return 0 if passed else 1

@@ -209,6 +209,7 @@ class Planner {
     runtime::Launch launch{variant_.segments.size()};
     runtime::Segment segment;
     ir::Graph part{.source_names = graph_.source_names};
+    part.nodes.reserve(members.size());
     for (const NodeId id : members) {
       if (is_made_in(index, id)) {
         part.nodes.push_back(renumbered(graph_[id], members));

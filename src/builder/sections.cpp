@@ -223,6 +223,7 @@ class ModelDecoder {
   template <class Stored>
   ir::Graph read_graph(const Stored& stored) {
     ir::Graph graph{.source_names = names_};
+    graph.nodes.reserve(stored.nodes()->size());
     for (const schema::Node* node : *stored.nodes()) add(*node, graph);
     for (const schema::Port* port : *stored.inputs()) graph.inputs.push_back(read(*port, graph));
     for (const schema::Port* port : *stored.outputs()) graph.outputs.push_back(read(*port, graph));

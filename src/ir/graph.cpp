@@ -73,14 +73,15 @@ Graph remove_dead_nodes(Graph graph) {
     });
   });
   std::vector<NodeId> renumbered(graph.nodes.size());
-  std::vector<Node> kept;
-  for (size_t id = 0; id < graph.nodes.size(); ++id) {
+  NodeId kept = 0;
+  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
     if (!live[id]) continue;
-    renumbered[id] = static_cast<NodeId>(kept.size());
-    kept.push_back(std::move(graph.nodes[id]));
-    for (NodeId& operand : kept.back().inputs) operand = renumbered[operand];
+    renumbered[id] = kept++;
+    if (renumbered[id] == id) continue;
+    Node& moved = graph.nodes[renumbered[id]] = std::move(graph.nodes[id]);
+    for (NodeId& operand : moved.inputs) operand = renumbered[operand];
   }
-  graph.nodes = std::move(kept);
+  graph.nodes.resize(kept);
   for (Port& port : graph.inputs) port.node = renumbered[port.node];
   for (Port& port : graph.outputs) port.node = renumbered[port.node];
   return graph;

@@ -18,7 +18,7 @@ class Rewriter {
                    const std::function<Dim(Dim)>& resize = nullptr);
 
   const Graph& old() const { return old_; }
-  const Uses& uses() const { return uses_; }
+  const Uses& uses() const { return uses_ ? *uses_ : uses_.emplace(old_); }
   Builder& builder() { return builder_; }
 
   /// The new value of an earlier old node. The old nodes between the ones that a rule asks for and
@@ -27,11 +27,11 @@ class Rewriter {
   Values operands(NodeId id);
 
  private:
-  explicit Rewriter(const Graph& graph) : old_(graph), uses_(graph), builder_(graph.source_names) {}
+  explicit Rewriter(const Graph& graph) : old_(graph), builder_(graph.source_names) {}
   Sources replaced_sources(NodeId id) const;
 
   const Graph& old_;
-  Uses uses_;
+  mutable std::optional<Uses> uses_;
   Builder builder_;
   Values values_;
   std::vector<NodeId> asked_;
