@@ -3,9 +3,7 @@
 
 #include <algorithm>
 #include <charconv>
-#include <cmath>
 #include <mutex>
-#include <utility>
 
 #include "core/fail.h"
 #include "core/text.h"
@@ -175,23 +173,6 @@ cublasLtMatmulAlgo_t parse_algorithm(const std::string& text) {
   return algorithm;
 }
 
-/// `center`, and then each bounded symbol in turn at values from half to twice its own.
-std::vector<Sizes> sizes_around(const Sizes& center, const Dims& symbols) {
-  constexpr int kStepsToDouble = 32;
-  std::vector<Sizes> all{center};
-  for (const Dim symbol : symbols) {
-    const Interval range = symbol.range();
-    int64_t last = center.at(symbol.name());
-    const auto middle = static_cast<double>(last);
-    for (int step = -kStepsToDouble; range.high != kUnbounded && step <= kStepsToDouble; ++step) {
-      const double scaled = middle * std::exp2(static_cast<double>(step) / kStepsToDouble);
-      const int64_t size = std::clamp<int64_t>(std::llround(scaled), range.low, range.high);
-      if (std::exchange(last, size) != size) all.emplace_back(center)[symbol.name()] = size;
-    }
-  }
-  return all;
-}
-
 class CublasRoutine final : public LibraryProduct {
  public:
   CublasRoutine(const Gpu& gpu, Shared<cublasLtHandle_t> handle, const kernel::Problem& problem,
@@ -206,7 +187,7 @@ class CublasRoutine final : public LibraryProduct {
     workspace_ = assessment.workspaceSize;
     if (problem.symbols().empty()) return;
     workspace_ *= kNear;
-    load_kernels(gpu, sizes_around(sizes, problem.symbols()));
+    load_kernels(gpu, sizes);
   }
 
  private:
@@ -221,25 +202,17 @@ class CublasRoutine final : public LibraryProduct {
 
   size_t library_workspace() const override { return workspace_; }
 
-  /// The library loads a kernel at its first launch, which takes about 4 ms, and one algorithm has
-  /// several, among which the shape decides. Launching at all these sizes into a graph that never
-  /// runs takes those delays out of the calls.
-  void load_kernels(const Gpu& gpu, const std::vector<Sizes>& served) const {
+  /// The library loads a kernel at its first launch, which takes milliseconds. Launching into a
+  /// graph that never runs moves that from a call at some new shape to now.
+  void load_kernels(const Gpu& gpu, const Sizes& sizes) const {
     static std::mutex one_capture;
     const std::scoped_lock lock(one_capture);
     const std::shared_ptr<void> memory = gpu.allocate(workspace_);
     void* const any = memory.get();
-    const Addresses at{
-        any, any, any, epilogue().bias ? any : nullptr, epilogue().residual ? any : nullptr, any};
-    try {
-      capture_graph(gpu, [&](CUstream stream) {
-        for (const Sizes& sizes : served) {
-          if (work(sizes) > 0) bind(at, sizes)(stream);
-        }
-      });
-    } catch (const DeviceError&) {
-      return;  // The sizes may be ones that the model refuses. At worst a kernel is loaded later.
-    }
+    const LibraryLaunch call = bind(
+        {any, any, any, epilogue().bias ? any : nullptr, epilogue().residual ? any : nullptr, any},
+        sizes);
+    capture_graph(gpu, call);
   }
 
   // The library's suggestion for the very shape is a little faster, but may not be loaded yet.
