@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "ir/functions.h"
 #include "ir/rewrite.h"
 #include "kernel/direct.h"
@@ -25,28 +27,34 @@ Value staged_matmul(const ir::Node& node, Value a, Value b, const Target& target
   return reshape(a.builder->emit(node.op, operands), node.type.shape);
 }
 
+bool has_stages(const ir::Node& node) { return node.is_anchor() || node.is_direct(); }
+
+Value with_stages(const ir::Node& node, Values in, const Target& target) {
+  if (node.is_direct()) return stage_direct(node.op, node.type, in);
+  if (node.is<ir::MatMul>()) return staged_matmul(node, in[0], in[1], target);
+  if (node.is<ir::Conv>()) {
+    in = {stage(in[0], 1), stage(in[1], target.vector_operands ? 1 : kAnyStrides)};
+  } else {
+    for (size_t i = 0; i < in.size(); ++i) in[i] = stage(in[i], i < 3 ? 3 : kAnyStrides);
+  }
+  return in[0].builder->emit(node.op, in);
+}
+
 }  // namespace
 
-ir::Graph add_stages(const ir::Graph& graph, const Target& target) {
-  ir::Graph staged =
-      ir::Rewriter::run(graph, [&](ir::Rewriter& rewriter, ir::NodeId id) -> std::optional<Value> {
-        const ir::Node& node = graph[id];
-        if (node.is_direct()) return stage_direct(node.op, node.type, rewriter.operands(id));
-        if (!node.is_anchor()) return std::nullopt;
-        Values in = rewriter.operands(id);
-        if (node.is<ir::MatMul>()) return staged_matmul(node, in[0], in[1], target);
-        if (node.is<ir::Conv>()) {
-          in = {stage(in[0], 1), stage(in[1], target.vector_operands ? 1 : kAnyStrides)};
-        } else {
-          for (size_t i = 0; i < in.size(); ++i) in[i] = stage(in[i], i < 3 ? 3 : kAnyStrides);
-        }
-        return rewriter.builder().emit(node.op, in);
-      });
-  for (size_t i = 0; i < staged.outputs.size(); ++i) {
-    ir::NodeId& node = staged.outputs[i].node;
-    node = staged.add(ir::Stage{kAnyStrides, static_cast<int64_t>(i)}, {node});
+ir::Graph add_stages(ir::Graph graph, const Target& target) {
+  if (std::ranges::any_of(graph.nodes, has_stages)) {
+    graph = ir::Rewriter::run(graph,
+                              [&](ir::Rewriter& rewriter, ir::NodeId id) -> std::optional<Value> {
+                                if (!has_stages(graph[id])) return std::nullopt;
+                                return with_stages(graph[id], rewriter.operands(id), target);
+                              });
   }
-  return staged;
+  for (size_t i = 0; i < graph.outputs.size(); ++i) {
+    ir::NodeId& node = graph.outputs[i].node;
+    node = graph.add(ir::Stage{kAnyStrides, static_cast<int64_t>(i)}, {node});
+  }
+  return graph;
 }
 
 }  // namespace burnish::kernel

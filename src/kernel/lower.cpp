@@ -371,7 +371,7 @@ class Assembler {
 Program lower(const ir::Graph& graph, const Target& target) {
   ir::Graph prepared = decompose(graph);
   if (target.vector_operands) prepared = pad_channels(prepared);
-  prepared = add_stages(prepared, target);
+  prepared = add_stages(std::move(prepared), target);
   return Assembler(prepared, target).run();
 }
 

@@ -13,6 +13,6 @@ ir::Graph decompose(const ir::Graph& graph);
 ir::Graph pad_channels(const ir::Graph& graph);
 
 /// Gives matrix products one batch axis, and puts a Stage before each anchor operand and output.
-ir::Graph add_stages(const ir::Graph& graph, const Target& target);
+ir::Graph add_stages(ir::Graph graph, const Target& target);
 
 }  // namespace burnish::kernel

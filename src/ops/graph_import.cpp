@@ -185,9 +185,8 @@ class GraphImporter {
   }
 
   void set_source(ir::Builder& builder, const std::string& name) {
-    const auto [entry, fresh] = sources_.try_emplace(name);
-    if (fresh) entry->second = builder.source_names().add(name);
-    builder.set_sources({entry->second});
+    if (!sources_.find(name)) sources_.insert(name, builder.source_names().add(name));
+    builder.set_sources({*sources_.find(name)});
   }
 
   void add_node(const onnx::Node& written, const onnx::Order& order, Scope& scope,
@@ -363,7 +362,7 @@ class GraphImporter {
   Guesses& guesses_;
   std::map<std::array<std::string_view, 3>, const onnx::Function*> functions_;
   onnx::Orders orders_;
-  std::unordered_map<std::string, std::uint32_t> sources_;
+  StringIndex sources_;
   int64_t node_count_ = 0;
 };
 
