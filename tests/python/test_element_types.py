@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 import burnish
 from single_nodes import code_of, model_of, run_node
+from test_cli import COMMAND
 
 FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 SMALL_FLOATS = ["float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"]
@@ -150,8 +151,8 @@ def test_the_command_writes_narrow_outputs_in_numpy_types(tmp_path):
     ]
     onnx.save(model_of(nodes, {"x": x}), tmp_path / "m.onnx")
     onnx.save_tensor(numpy_helper.from_array(x), tmp_path / "x.pb")
-    command = "burnish run m.onnx --device cpu --input x=x.pb --output-dir out"
-    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    line = "run m.onnx --device cpu --input x=x.pb --output-dir out"
+    subprocess.run([COMMAND, *line.split()], cwd=tmp_path, check=True, capture_output=True)
     assert_same(np.load(tmp_path / "out/same.npy"), x.astype(np.int8))
     assert_same(np.load(tmp_path / "out/real.npy"), x.astype(np.float32))
 
