@@ -11,6 +11,8 @@ Dims broadcast_shapes(Builder& builder, const Dims& a, const Dims& b);
 Value map(Fn fn, const Values& operands);
 Value map(Fn fn, DType dtype, const Values& operands);
 Value cast(Value x, DType dtype);
+/// In the type that arithmetic on it is done in, so that intermediate results are not rounded.
+inline Value widen(Value x) { return cast(x, compute_type(x.dtype())); }
 /// A scalar to compute with `x`. It is float32 beside a 16-bit float, so it is not rounded.
 Value literal(Value x, double value);
 /// A size as a scalar to compute with `x`.
@@ -24,6 +26,7 @@ inline Value operator+(Value a, double b) { return a + literal(a, b); }
 inline Value operator-(Value a, double b) { return a - literal(a, b); }
 inline Value operator*(Value a, double b) { return a * literal(a, b); }
 inline Value less(Value a, Value b) { return map(Fn::less, {a, b}); }
+inline Value at_most(Value a, Value b) { return map(Fn::less_equal, {a, b}); }
 inline Value select(Value condition, Value a, Value b) {
   return map(Fn::select, {condition, a, b});
 }

@@ -7,8 +7,6 @@ using ir::concat;
 using ir::map;
 using Kind = ir::Constraint::Kind;
 
-Value widen(Value x) { return cast(x, compute_type(x.dtype())); }
-
 /// Of two names for one size, a number is the more useful.
 Dim plainer(Dim a, Dim b) { return b.is_constant() && !a.is_constant() ? b : a; }
 

@@ -10,8 +10,6 @@ namespace {
 
 using ir::map;
 
-Value widen(Value x) { return cast(x, compute_type(x.dtype())); }
-
 Value gelu(Value x, const std::string& approximation = "none") {
   return apply_operator("Gelu", {x}, {{"approximate", approximation}});
 }

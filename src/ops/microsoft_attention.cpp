@@ -18,8 +18,6 @@ std::optional<double> scale_of(const OnnxNode& node) {
   return node.real("scale", 0) == 0 ? std::nullopt : given_scale(node);
 }
 
-Value at_most(Value a, Value b) { return map(Fn::less_equal, {a, b}); }
-
 /// A vector holds each sequence's end. One twice as long holds the starts next, and one of
 /// 3 * batch + 2 holds offsets next, which say nothing more about padded sequences.
 Value keys_in_range(Value mask, const Attender& attender) {

@@ -9,7 +9,6 @@ namespace {
 
 using ir::map;
 
-Value widen(Value x) { return cast(x, compute_type(x.dtype())); }
 Value mean(Value x, const Shape& axes) { return reduce(Reduction::mean, widen(x), axes); }
 double epsilon_of(const OnnxNode& node) { return node.real("epsilon", 1e-5F); }
 

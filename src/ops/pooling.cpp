@@ -9,8 +9,6 @@ namespace {
 
 using ir::map;
 
-Value widened(Value x) { return cast(x, compute_type(x.dtype())); }
-
 Value scalar_of(ir::Builder& builder, DType dtype, Scalar value) {
   return builder.constant(filled(dtype, {}, value));
 }
@@ -108,7 +106,7 @@ template <class Sum>
 Value lp_norm(const OnnxNode& node, const Sum& sum) {
   const double p = node.opset() < 2 ? node.real("p", 2) : static_cast<double>(node.integer("p", 2));
   if (p <= 0) fail("its p is {}, but must be positive", p);
-  const Value x = widened(node.input(0));
+  const Value x = widen(node.input(0));
   const Value powers = p == 2 ? x * x : map(Fn::pow, {map(Fn::abs, {x}), literal(x, p)});
   const Value total = sum(powers);
   return cast(p == 2 ? map(Fn::sqrt, {total}) : map(Fn::pow, {total, literal(x, 1 / p)}),
@@ -125,7 +123,7 @@ Value global_lp_pool(const OnnxNode& node) {
 }
 
 Value local_response_norm(const OnnxNode& node) {
-  const Value x = widened(node.input(0));
+  const Value x = widen(node.input(0));
   const int64_t size = node.attribute<int64_t>("size");
   if (x.rank() < 2) fail("its input has the shape {}, with no channels", to_string(x.shape()));
   if (size < 1) fail("its size is {}, but must be at least 1", size);

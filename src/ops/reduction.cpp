@@ -9,7 +9,6 @@ namespace {
 using ir::map;
 using Reducer = std::function<Value(Value, const Shape&)>;
 
-Value widened(Value x) { return cast(x, compute_type(x.dtype())); }
 Value sum(Value x, const Shape& axes) { return reduce(Reduction::sum, x, axes); }
 
 Value drop_axes(Value x, const Shape& axes) {
@@ -63,8 +62,8 @@ Importer reduction(Reduction kind) {
   return reduction([kind](Value x, const Shape& axes) { return reduce(kind, x, axes); });
 }
 
-Value as_real(Value x) { return is_float(x.dtype()) ? widened(x) : cast(x, DType::float64); }
-Value sum_of_squares(Value x, const Shape& axes) { return sum(widened(x) * widened(x), axes); }
+Value as_real(Value x) { return is_float(x.dtype()) ? widen(x) : cast(x, DType::float64); }
+Value sum_of_squares(Value x, const Shape& axes) { return sum(widen(x) * widen(x), axes); }
 Value l1_norm(Value x, const Shape& axes) { return sum(map(Fn::abs, {x}), axes); }
 Value l2_norm(Value x, const Shape& axes) {
   return map(Fn::sqrt, {sum_of_squares(as_real(x), axes)});
@@ -126,7 +125,7 @@ Importer along_one_axis(Value (*function)(Value, int64_t)) {
 Value softmax(Value x, int64_t axis) { return x.builder->emit(ir::Softmax{axis}, {x}); }
 
 Value log_softmax(Value x, int64_t axis) {
-  const Value shifted = widened(x) - reduce(Reduction::max, widened(x), {axis});
+  const Value shifted = widen(x) - reduce(Reduction::max, widen(x), {axis});
   // The maximum's own term, 1, would swallow the small ones, so it joins them only in log(1 +
   // rest).
   const Value is_top = map(Fn::equal, {shifted, literal(x, 0)});

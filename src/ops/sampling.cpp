@@ -13,7 +13,6 @@ using ir::map;
 
 Value floor(Value x) { return map(Fn::floor, {x}); }
 Value ceil(Value x) { return map(Fn::ceil, {x}); }
-Value at_most(Value a, Value b) { return map(Fn::less_equal, {a, b}); }
 Value within(Value x, Value low, Value high) {
   return map(Fn::logical_and, {at_most(low, x), at_most(x, high)});
 }

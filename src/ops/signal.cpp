@@ -18,7 +18,6 @@ using Transform = std::function<Value(Value)>;
 constexpr int64_t kLongestDirect = 256;
 constexpr double kTurn = 2 * std::numbers::pi;
 
-Value widen(Value x) { return cast(x, compute_type(x.dtype())); }
 Value real_of(Value integers) { return cast(integers, DType::float64); }
 Value real_of(ir::Builder& builder, Dim size) { return real_of(ir::scalar_of(builder, size)); }
 

@@ -8,7 +8,6 @@ namespace {
 using ir::element_at;
 using ir::map;
 
-Value widen(Value x) { return cast(x, compute_type(x.dtype())); }
 Value sum(Value x, int64_t axis) { return reduce(Reduction::sum, x, {axis}); }
 
 /// The inputs of LinearAttention as [batch, heads, length, width], with a head for each state.
