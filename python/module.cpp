@@ -82,7 +82,9 @@ Engine build_engine(const Network& network, const std::string& device, const std
                     const std::vector<std::string>& padded_outputs,
                     const std::vector<RangeTuples>& profiles, int threads, int optimization_level,
                     std::size_t workspace_limit, const std::filesystem::path& timing_cache,
-                    const std::vector<std::string>& disabled_libraries, nb::handle progress) {
+                    const std::vector<std::string>& disabled_libraries, nb::handle progress,
+                    const std::string& weights, std::size_t memory_budget,
+                    const std::map<std::string, std::string>& in_place_outputs) {
   BuildOptions options{.device = device,
                        .precision = parse_precision(precision),
                        .io_formats = io_formats,
@@ -93,7 +95,10 @@ Engine build_engine(const Network& network, const std::string& device, const std
                        .timing_cache = timing_cache,
                        .disabled_libraries = disabled_libraries,
                        .log = log_to_python,
-                       .progress = progress_from(progress)};
+                       .progress = progress_from(progress),
+                       .weights = parse_weight_policy(weights),
+                       .memory_budget = memory_budget,
+                       .in_place_outputs = in_place_outputs};
   for (const auto& [pattern, name] : layer_precisions) {
     options.layer_precisions.emplace_back(pattern, parse_precision(name));
   }
@@ -109,13 +114,14 @@ Engine build_engine(const Network& network, const std::string& device, const std
 
 Engine load_engine(const std::filesystem::path& path, const std::string& device,
                    const std::string& tune, int threads, const std::filesystem::path& timing_cache,
-                   nb::handle progress) {
+                   nb::handle progress, std::size_t memory_budget) {
   const LoadOptions options{.device = device,
                             .tune = parse_tune_policy(tune),
                             .threads = threads,
                             .timing_cache = timing_cache,
                             .log = log_to_python,
-                            .progress = progress_from(progress)};
+                            .progress = progress_from(progress),
+                            .memory_budget = memory_budget};
   const nb::gil_scoped_release released;
   return Engine::load(path, options);
 }

@@ -50,6 +50,8 @@ struct BuildStats {
   std::size_t kernels_compiled = 0;
   std::size_t weight_bytes = 0;  ///< On the device.
   double seconds = 0;
+  /// The part of `weight_bytes` that is the caller's own memory.
+  std::size_t borrowed_bytes = 0;
 };
 
 /// Returns memory on the engine's device for an output that is not bound.
@@ -106,6 +108,10 @@ class BURNISH_API Engine {
   std::vector<Profile> profiles() const;
   std::vector<LayerInfo> layers(std::size_t profile = 0) const;
   BuildStats stats() const;
+
+  /// An engine for the same model with other weights, under the options that this one was built
+  /// with. It takes over this engine's tactics and kernels.
+  Engine refit(const Network& network, const RefitOptions& options = {}) const;
 
   Context create_context() const;
 

@@ -60,6 +60,16 @@ enum class TunePolicy : std::uint8_t {
 
 BURNISH_API TunePolicy parse_tune_policy(std::string_view name);
 
+/// What an engine does with the constants that a Network borrowed from the caller.
+enum class WeightPolicy : std::uint8_t {
+  automatic,  ///< Copies them if they fit, and logs which it did.
+  copy,       ///< Once it is built, the engine neither reads nor holds the caller's memory.
+  borrow,     ///< Reads them where they lie, if it can. They must then not change.
+};
+
+BURNISH_API std::string to_string(WeightPolicy policy);
+BURNISH_API WeightPolicy parse_weight_policy(std::string_view name);
+
 struct BuildOptions {
   std::string device = "auto";  ///< "auto", "cpu", "cuda" or "cuda:N".
   Precision precision = Precision::model;
@@ -81,6 +91,11 @@ struct BuildOptions {
   std::vector<std::string> disabled_libraries{};
   LogCallback log{};
   ProgressCallback progress{};
+  WeightPolicy weights = WeightPolicy::automatic;
+  /// The most device memory, in bytes, that building and one context may add. 0 is what is free.
+  std::size_t memory_budget = 0;
+  /// By output name: the input whose memory it overwrites, as a key-value cache's new state does.
+  std::map<std::string, std::string> in_place_outputs{};
 };
 
 struct LoadOptions {
@@ -88,6 +103,14 @@ struct LoadOptions {
   TunePolicy tune = TunePolicy::missing;
   int threads = 0;
   std::filesystem::path timing_cache{};
+  LogCallback log{};
+  ProgressCallback progress{};
+  std::size_t memory_budget = 0;
+};
+
+struct RefitOptions {
+  WeightPolicy weights = WeightPolicy::automatic;
+  std::size_t memory_budget = 0;
   LogCallback log{};
   ProgressCallback progress{};
 };

@@ -51,6 +51,9 @@ def build(
     timing_cache: Path | None = None,
     disabled_libraries: Sequence[str] = (),
     progress: Progress = True,
+    weights: str = "auto",
+    memory_budget: int = 0,
+    in_place_outputs: Mapping[str, str] | None = None,
 ) -> Engine:
     """Optimizes an ONNX model and tunes it for one device.
 
@@ -70,6 +73,9 @@ def build(
         disabled_libraries: Which of "cublaslt" and "cudnn" may not compete.
         progress: Whether a long build reports to standard error, or a function of
             (phase, done, total) to call instead. The function may raise to stop the build.
+        weights: Whether to "copy" or "borrow" a Network's constants. "auto" copies if they fit.
+        memory_budget: The most device memory to take, in bytes. 0 means what is free.
+        in_place_outputs: By output name, the input whose memory it overwrites.
     """
     return Engine(
         _core.build(
@@ -86,6 +92,9 @@ def build(
             check.path("timing_cache", timing_cache or ""),
             check.texts("disabled_libraries", disabled_libraries),
             progress or False,
+            check.text("weights", weights),
+            check.count("memory_budget", memory_budget, bits=63),
+            check.texts_by_name("in_place_outputs", in_place_outputs),
         )
     )
 
@@ -98,6 +107,7 @@ def load(
     threads: int = 0,
     timing_cache: Path | None = None,
     progress: Progress = True,
+    memory_budget: int = 0,
 ) -> Engine:
     """Loads an engine file onto any device.
 
@@ -113,5 +123,6 @@ def load(
             check.count("threads", threads),
             check.path("timing_cache", timing_cache or ""),
             progress or False,
+            check.count("memory_budget", memory_budget, bits=63),
         )
     )

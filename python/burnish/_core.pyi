@@ -99,10 +99,20 @@ def build(
     timing_cache: _Path,
     disabled_libraries: Sequence[str],
     progress: _Progress,
+    weights: str,
+    memory_budget: int,
+    in_place_outputs: Mapping[str, str],
     /,
 ) -> Engine: ...
 def load(
-    path: _Path, device: str, tune: str, threads: int, timing_cache: _Path, progress: _Progress, /
+    path: _Path,
+    device: str,
+    tune: str,
+    threads: int,
+    timing_cache: _Path,
+    progress: _Progress,
+    memory_budget: int,
+    /,
 ) -> Engine: ...
 def load_plugin(path: _Path, /) -> tuple[str, int, list[str]]: ...
 def required_plugins(engine: Engine, /) -> list[tuple[str, int, list[str]]]: ...

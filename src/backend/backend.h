@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
@@ -98,6 +99,8 @@ class Backend {
 
   /// Device memory, aligned to at least 64 bytes. Freeing it waits for the work that uses it.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  /// The bytes that could be allocated now.
+  virtual std::size_t free_memory() { return std::numeric_limits<std::size_t>::max(); }
   /// Host memory that the device copies to and from fastest.
   virtual std::shared_ptr<void> allocate_pinned(std::size_t bytes) = 0;
   /// Copies elements in stream order between views of one type and shape, each of which is on the

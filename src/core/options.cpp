@@ -12,6 +12,7 @@ namespace burnish {
 namespace {
 
 constexpr std::array kPrecisionNames{"model", "fp32", "tf32", "fp16", "bf16"};
+constexpr std::array kWeightPolicyNames{"auto", "copy", "borrow"};
 
 class ConsoleProgress {
  public:
@@ -55,6 +56,18 @@ TunePolicy parse_tune_policy(std::string_view name) {
   if (name == "never") return TunePolicy::never;
   if (name == "error") return TunePolicy::error;
   fail("\"{}\" is not a tuning policy; use missing, never or error", name);
+}
+
+std::string to_string(WeightPolicy policy) {
+  return kWeightPolicyNames.at(static_cast<std::size_t>(policy));
+}
+
+WeightPolicy parse_weight_policy(std::string_view name) {
+  for (std::size_t i = 0; i < kWeightPolicyNames.size(); ++i) {
+    if (name == kWeightPolicyNames[i]) return static_cast<WeightPolicy>(i);
+  }
+  fail("\"{}\" is not a policy for weights; use one of {}", name,
+       fmt::join(kWeightPolicyNames, ", "));
 }
 
 ProgressCallback console_progress() { return ConsoleProgress{}; }

@@ -60,6 +60,8 @@ struct Node {
 struct Port {
   std::string name;
   NodeId node = 0;
+  /// Of an output: the position of the input whose memory it overwrites, or -1.
+  int overwrites = -1;
 };
 
 /// What the model needs of the sizes but does not prove. It is checked when they are known.

@@ -247,9 +247,12 @@ struct Attention {
   double scale = 1;
   /// Whether a row whose softmax is NaN, as a fully masked one is, gives zeros.
   bool zero_masked_rows = false;
+  /// Whether a last operand, int64 [batch], says how many keys count. The others are never read.
+  bool key_counts = false;
   void fields(auto&& f) {
     f("scale", scale);
     f("zero_masked_rows", zero_masked_rows);
+    f("key_counts", key_counts);
   }
 };
 

@@ -9,6 +9,8 @@
 
 namespace burnish::ir {
 
+struct Origin;
+
 /// A constant tensor: either memory that exists, or a recipe that is run each time the values are
 /// needed. Recipes let a model be folded, cast and merged without a second copy of it.
 struct Weight {
@@ -18,6 +20,8 @@ struct Weight {
   std::function<Tensor()> recipe;
   /// How many recipes one `load` runs.
   int steps = 0;
+  /// Where its elements lie already, if that is known.
+  std::shared_ptr<const Origin> origin;
 
   Tensor load() const { return resident ? *resident : recipe(); }
 };

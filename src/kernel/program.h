@@ -81,7 +81,8 @@ struct AttentionProblem {
   Operand k;
   Operand v;
   Operand result;
-  std::optional<Operand> bias;  ///< Its slot gives its type, which is one of the same three.
+  std::optional<Operand> bias;        ///< Its slot gives its type, which is one of the same three.
+  std::optional<Operand> key_counts;  ///< Of int64, with the batch's stride.
 };
 
 /// A primitive that no fused kernel expresses: a Scatter, Cumulate, TopK or Suppress.
