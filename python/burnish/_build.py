@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from burnish import _arguments as check
@@ -12,8 +12,7 @@ from burnish._arguments import Path, Ranges
 from burnish._engine import Engine
 from burnish._errors import InputError
 from burnish._network import Network
-
-Progress = bool | Callable[[str, int, int], object]
+from burnish._progress import Progress, reporting
 
 
 class ModelProto(Protocol):
@@ -77,8 +76,8 @@ def build(
         memory_budget: The most device memory to take, in bytes. 0 means what is free.
         in_place_outputs: By output name, the input whose memory it overwrites.
     """
-    return Engine(
-        _core.build(
+    with reporting(progress) as report:
+        native = _core.build(
             _network_of(model),
             str(device),
             "model" if precision is None else check.text("precision", precision),
@@ -91,12 +90,12 @@ def build(
             check.count("workspace_limit", workspace_limit, bits=63),
             check.path("timing_cache", timing_cache or ""),
             check.texts("disabled_libraries", disabled_libraries),
-            progress or False,
+            report,
             check.text("weights", weights),
             check.count("memory_budget", memory_budget, bits=63),
             check.texts_by_name("in_place_outputs", in_place_outputs),
         )
-    )
+    return Engine(native)
 
 
 def load(
@@ -115,14 +114,14 @@ def load(
     "never" time and take the cost model's guess, or raise an "error". The other options are those
     of `build`.
     """
-    return Engine(
-        _core.load(
+    with reporting(progress) as report:
+        native = _core.load(
             check.path("the engine", path),
             str(device),
             check.text("tune", tune),
             check.count("threads", threads),
             check.path("timing_cache", timing_cache or ""),
-            progress or False,
+            report,
             check.count("memory_budget", memory_budget, bits=63),
         )
-    )
+    return Engine(native)

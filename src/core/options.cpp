@@ -21,7 +21,7 @@ class ConsoleProgress {
     const bool finishing = progress.done == progress.total && progress.phase == open_phase_;
     if (now < next_ && !finishing) return;
     // A terminal line is redrawn often. A log gets a new line now and then.
-    next_ = now + std::chrono::milliseconds(terminal_ ? 100 : 2000);
+    next_ = now + std::chrono::milliseconds(terminal_ ? 100 : 900);
     open_phase_ = progress.done == progress.total ? "" : progress.phase;
     const std::string line =
         fmt::format("{} {}/{} ({:.0f} s)", progress.phase, progress.done, progress.total,
