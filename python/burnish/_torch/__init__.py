@@ -1,0 +1,1 @@
+"""Everything that imports PyTorch: `burnish.compile` and what it is made of."""
