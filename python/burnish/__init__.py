@@ -2,9 +2,15 @@
 
 engine = burnish.build("model.onnx", precision="fp16")
 outputs = engine.run({"x": x})
+
+fast = burnish.compile(module, (x,), precision="fp16")
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from burnish import _core
+from burnish import logging as logging
 from burnish._build import build, load
 from burnish._context import Context
 from burnish._core import Array, Value, available_devices, supported_operators
@@ -20,6 +26,24 @@ from burnish._records import (
     ShapeRange,
     TensorInfo,
 )
+
+if TYPE_CHECKING:
+    from burnish._speedster import load_model as load_model
+    from burnish._speedster import optimize_model as optimize_model
+    from burnish._speedster import save_model as save_model
+    from burnish._torch.api import compile as compile  # noqa: A004
+    from burnish._torch.inputs import Input as Input
+    from burnish._torch.module import CompiledModule as CompiledModule
+
+# These are imported when first used, since they need PyTorch. `import *` leaves them out.
+_LAZY = {
+    "CompiledModule": "_torch.module",
+    "Input": "_torch.inputs",
+    "compile": "_torch.api",
+    "load_model": "_speedster",
+    "optimize_model": "_speedster",
+    "save_model": "_speedster",
+}
 
 __version__ = _core.version()
 
@@ -47,3 +71,22 @@ __all__ = [
     "load_plugin",
     "supported_operators",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'burnish' has no attribute {name!r}")
+    try:
+        module = importlib.import_module(f"burnish.{_LAZY[name]}")
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ModuleNotFoundError(
+            f"burnish.{name} needs PyTorch; install it", name="torch"
+        ) from None
+    value = globals()[name] = getattr(module, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

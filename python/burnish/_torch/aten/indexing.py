@@ -14,8 +14,13 @@ from burnish._torch.aten.terms import Operand, Shape, Term, broadcast_shapes, co
 
 _MASKS = (torch.bool, torch.uint8)
 _REDUCTIONS = {
-    "sum": "add", "add": "add", "prod": "mul", "multiply": "mul",
-    "amax": "max", "amin": "min", "mean": "add",
+    "sum": "add",
+    "add": "add",
+    "prod": "mul",
+    "multiply": "mul",
+    "amax": "max",
+    "amin": "min",
+    "mean": "add",
 }
 
 

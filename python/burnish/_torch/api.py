@@ -1,0 +1,93 @@
+"""`burnish.compile`: reads the example inputs and options, and picks the kind of model."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from burnish import logging as verbosity
+from burnish._errors import InputError
+from burnish._torch.compiler import compile_module
+from burnish._torch.keywords import resolve_options
+from burnish._torch.signature import declared_signature
+
+_EXAMPLES = ("inputs", "arg_inputs", "kwarg_inputs", "dynamic_shapes", "debug")
+
+
+def _is_instance(value: object, package: str, cls: str) -> bool:
+    """Without importing a package that the user has not."""
+    return package in sys.modules and any(
+        base.__name__ == cls and base.__module__.startswith(f"{package}.")
+        for base in type(value).__mro__
+    )
+
+
+def _names_arguments(module: Any, example: Mapping[Any, Any]) -> bool:
+    """A dict is the keyword arguments, unless it can only be the first argument."""
+    signature = declared_signature(module)
+    try:
+        signature.bind(**example)
+    except TypeError:
+        required = [p.name for p in signature.parameters.values() if p.default is p.empty]
+        return len(required) != 1 or required[0] in example
+    return True
+
+
+def _example_call(module: Any, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if example is None:
+        return (), {}
+    if type(example) in (tuple, list):
+        return tuple(example), {}
+    if isinstance(example, Mapping) and callable(module) and not _names_arguments(module, example):
+        return (example,), {}
+    return ((), dict(example)) if isinstance(example, Mapping) else ((example,), {})
+
+
+def compile(  # noqa: A001
+    module: Any,
+    example_inputs: Any = None,
+    *,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    debug: bool = False,
+    **options: Any,
+) -> Any:
+    """Returns a module that is called like `module`, and runs as engines. `module` is unchanged.
+
+    Args:
+        module: An `nn.Module`, a function, an `ExportedProgram`, a Hugging Face model or a
+            diffusers pipeline.
+        example_inputs: A tuple or list of positional arguments, a dict of keyword arguments, or
+            one argument. A `burnish.Input` may stand for any tensor.
+        kwarg_inputs: Keyword arguments to go with positional ones.
+        dynamic_shapes: Which axes vary, as for `torch.export.export`.
+        debug: Whether to log each step, and the report, to standard error.
+        options: `device`, `precision`, `layer_precisions`, `shapes`, `weights` and the others of
+            `burnish.build`; `min_block_size`, `torch_executed_ops`, `torch_executed_modules`,
+            `require_full_compilation` and `dryrun`; and Torch-TensorRT's spellings.
+    """
+    if isinstance(example_inputs, str) and "inputs" in options:  # Torch-TensorRT's second is `ir`.
+        options["ir"], example_inputs = example_inputs, None
+    spellings = [example_inputs, options.pop("inputs", None), options.pop("arg_inputs", None)]
+    examples = [example for example in spellings if example is not None]
+    if len(examples) > 1:
+        raise InputError("example_inputs, inputs and arg_inputs are one argument; give one")
+    args, kwargs = _example_call(module, examples[0] if examples else None)
+    kwargs |= kwarg_inputs or {}
+    with verbosity.debug() if debug else contextlib.nullcontext():
+        resolved = resolve_options(options, _EXAMPLES)
+        return _compiler_for(module)(module, args, kwargs, resolved, dynamic_shapes)
+
+
+def _compiler_for(module: Any) -> Any:
+    if _is_instance(module, "transformers", "PreTrainedModel"):
+        from burnish._torch.huggingface import compile_model
+
+        return compile_model
+    if _is_instance(module, "diffusers", "DiffusionPipeline"):
+        from burnish._torch.pipelines import compile_pipeline
+
+        return compile_pipeline
+    return compile_module

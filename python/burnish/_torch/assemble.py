@@ -1,0 +1,140 @@
+"""The second half of a compilation: from a capture to a module that runs."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import replace
+
+import torch
+
+from burnish._errors import InputError, UnsupportedError
+from burnish._progress import reporting
+from burnish._torch.capture import Capture
+from burnish._torch.engines import (
+    RefusedError,
+    build_launcher,
+    check_layer_precisions,
+    with_less_memory,
+)
+from burnish._torch.launcher import Launcher
+from burnish._torch.module import Build, CompiledModule
+from burnish._torch.options import CompileOptions, resolve_device
+from burnish._torch.partition import Partition, excluded_by, partition
+from burnish._torch.plan import Plan, Recipe
+from burnish._torch.report import Leftover, Report, describe
+from burnish._torch.split import Segment, split
+from burnish._torch.trace import Trace
+from burnish._torch.weights import Keeper
+
+_log = logging.getLogger("burnish")
+
+
+def require_nothing_left(left: tuple[Leftover, ...], options: CompileOptions) -> None:
+    if left and options.require_full_compilation and not options.dryrun:
+        raise UnsupportedError(
+            f"require_full_compilation is set, but this would stay in PyTorch:\n{describe(left)}"
+        )
+
+
+def announce(report: Report) -> None:
+    _log.log(logging.WARNING if report.left or report.notes else logging.INFO, "%s", report)
+
+
+def _report_of(parts: Partition) -> Report:
+    return Report(sum(map(bool, parts.stages[1::2])), parts.converted, parts.left)
+
+
+def _identity(segment: Segment) -> tuple[object, ...]:
+    return segment.graph.code, tuple(segment.in_place.items())
+
+
+def _build_plan(
+    trace: Trace, options: CompileOptions, keeper: Keeper, earlier: list[Plan]
+) -> tuple[Plan, Report]:
+    """Partitions again each time that the library refuses a node."""
+    refused: dict[str, str] = {}
+    built: dict[tuple[object, ...], Launcher] = {}
+    others = [launcher for plan in earlier for launcher in plan.launchers]
+    while True:
+        parts = partition(trace, options, refused)
+        require_nothing_left(parts.left, options)
+        cut = split(trace, parts, torch.device(str(options.device)))
+        segments = {_identity(segment): segment for segment in cut.segments}
+        built = {key: launcher for key, launcher in built.items() if key in segments}
+        try:
+            for key, segment in segments.items():
+                if key not in built:
+                    left = with_less_memory(options, (x.engine for x in [*others, *built.values()]))
+                    built[key] = build_launcher(segment, trace.weights, trace.sizes, left)
+            break
+        except RefusedError as error:
+            refused |= error.reasons
+    state = frozenset(trace.mutated) & frozenset(trace.weights)
+    held = {name: keeper.keep(trace.weights[name], name in state) for name in cut.held}
+    fixed = {
+        name: tensor.clone() if options.weights == "copy" else tensor
+        for name, tensor in trace.weights.items()
+        if name not in trace.keys
+    }
+    dtypes = {name: tensor.dtype for name, tensor in trace.weights.items()}
+    plan = Plan(
+        trace.sizes,
+        trace.output,
+        cut.glue,
+        [built[key] for key in segments],
+        held,
+        [index for index, name in enumerate(trace.inputs) if name in trace.mutated],
+        Recipe(cut.segments, trace.keys, dtypes, fixed, state),
+    )
+    return plan, _report_of(parts)
+
+
+def _unused_exclusions(capture: Capture, options: CompileOptions) -> tuple[str, ...]:
+    unused = dict.fromkeys([*options.torch_executed_ops, *options.torch_executed_modules])
+    for node in capture.traces[0].graph.graph.nodes if unused else ():
+        for entry in excluded_by(options, node) if node.op == "call_function" else ():
+            unused.pop(entry, None)
+    return tuple(f'"{entry}" is to run in PyTorch, but is not in the graph' for entry in unused)
+
+
+def _traces_within(capture: Capture, shapes: object) -> list[Trace]:
+    traces = [replace(trace, sizes=trace.sizes.with_profiles(shapes)) for trace in capture.traces]
+    if not traces[0].sizes.profiles:
+        raise InputError(
+            f"shapes is {shapes}, which the module was not traced for; make those axes dynamic"
+        )
+    return [trace for trace in traces if trace.sizes.profiles]
+
+
+def assemble(
+    capture: Capture, options: CompileOptions, shares_state: bool = False
+) -> CompiledModule:
+    """With `shares_state`, a call changes the module's own buffers and not copies of them."""
+    start = time.perf_counter()
+    device = resolve_device(options.device or capture.device)
+    options = replace(options, device=str(device))
+    traces = _traces_within(capture, options.shapes)
+    check_layer_precisions(options, (trace.graph for trace in capture.traces))
+    keeper = Keeper(device, options.weights != "borrow", shares_state)
+    plans: list[Plan] = []
+    reports = []
+    with reporting(options.progress) as progress:
+        for trace in traces:
+            if options.dryrun:
+                reports.append(_report_of(partition(trace, options, {})))
+            else:
+                plan, report = _build_plan(
+                    trace, replace(options, progress=progress), keeper, plans
+                )
+                plans.append(plan)
+                reports.append(report)
+    notes = capture.notes + _unused_exclusions(capture, options)
+    if len(traces) > 1:
+        notes += ("the module's code differs when a varying axis is 1, so that has its own engine",)
+    report = sum(reports, Report(notes=notes, capture_seconds=capture.seconds))
+    report = replace(report, build_seconds=time.perf_counter() - start)
+    build = Build(
+        capture.signature, capture.dtypes, plans, options, capture.state_shapes, shares_state
+    )
+    return CompiledModule(build, device, report)

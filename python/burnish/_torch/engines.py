@@ -1,0 +1,148 @@
+"""Builds and refits the engines of a plan."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from burnish import _arguments as check
+from burnish._build import build
+from burnish._engine import Engine
+from burnish._errors import InputError, UnsupportedError
+from burnish._network import Network
+from burnish._torch import aten
+from burnish._torch.launcher import Launcher
+from burnish._torch.options import CompileOptions
+from burnish._torch.partition import module_path
+from burnish._torch.sizes import Sizes, range_of
+from burnish._torch.split import Segment
+
+
+class RefusedError(Exception):
+    """The library will not build some nodes. `reasons` is by node name."""
+
+    def __init__(self, reasons: dict[str, str]) -> None:
+        super().__init__(reasons)
+        self.reasons = reasons
+
+
+def _computing(graph: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in graph.graph.nodes if node.op == "call_function"]
+
+
+def _is_under(path: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*")
+
+
+def check_layer_precisions(options: CompileOptions, graphs: Iterable[fx.GraphModule]) -> None:
+    nodes = [node for graph in graphs for node in _computing(graph)]
+    for pattern in check.texts_by_name("layer_precisions", options.layer_precisions):
+        if not any(_selects(pattern, node) for node in nodes):
+            paths = list(dict.fromkeys(filter(None, map(module_path, nodes))))
+            raise InputError(
+                f'layer_precisions has "{pattern}", which is the path of no module that runs; '
+                f"the paths are like {paths[-3:]}, and * matches any text"
+            )
+
+
+def _selects(pattern: str, node: fx.Node) -> bool:
+    return _is_under(module_path(node), pattern) or fnmatch.fnmatchcase(
+        aten.node_name(node), pattern
+    )
+
+
+def _layer_precisions(segment: Segment, options: CompileOptions) -> dict[str, str]:
+    return {
+        aten.node_name(node): precision
+        for pattern, precision in (options.layer_precisions or {}).items()
+        for node in _computing(segment.graph)
+        if _selects(pattern, node)
+    }
+
+
+def _refusals(segment: Segment, error: InputError) -> dict[str, str]:
+    """The library quotes the names of the nodes that it objects to."""
+    by_name = {aten.node_name(node): node.name for node in _computing(segment.graph)}
+    reasons = {}
+    for line in str(error).splitlines():
+        reason = re.sub(r'(: "[^"]*"(, "[^"]*")*( and .*)?$)|^node "[^"]*" ', "", line.strip())
+        for name in re.findall(r'"([^"]*)"', line):
+            if name in by_name:
+                reasons[by_name[name]] = f"the builder refused it: {reason}"
+    if not reasons and isinstance(error, UnsupportedError):
+        return dict.fromkeys(by_name.values(), f"the builder refused its block: {error}")
+    return reasons
+
+
+def _network(segment: Segment, weights: Mapping[str, torch.Tensor]) -> Network:
+    return aten.to_network(segment.graph, {name: weights[name] for name in segment.constants})
+
+
+def _release_cached_memory(device: str) -> None:
+    """The builder's budget is what the driver says is free."""
+    if device != "cpu" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        # Work that is still writing the weights must end too.
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+
+
+def build_launcher(
+    segment: Segment, weights: Mapping[str, torch.Tensor], sizes: Sizes, options: CompileOptions
+) -> Launcher:
+    profiles: list[Mapping[str, Sequence[Sequence[int]]]] = []
+    for profile in sizes.profiles:
+        ranges = {name: range_of(axes, profile) for name, axes in segment.inputs.items()}
+        if ranges not in profiles:
+            profiles.append(ranges)
+    device = str(options.device)
+    _release_cached_memory(device)
+    try:
+        engine = build(
+            _network(segment, weights),
+            device=device,
+            precision=options.precision,
+            layer_precisions=_layer_precisions(segment, options),
+            shapes=profiles,
+            threads=options.threads,
+            optimization_level=options.optimization_level,
+            workspace_limit=options.workspace_limit,
+            timing_cache=options.timing_cache,
+            disabled_libraries=options.disabled_libraries,
+            progress=options.progress,
+            weights=options.weights,
+            memory_budget=options.memory_budget,
+            in_place_outputs={f"output{i}": name for i, name in segment.in_place.items()},
+        )
+    except InputError as error:
+        if reasons := _refusals(segment, error):
+            raise RefusedError(reasons) from error
+        raise
+    return Launcher(engine, list(segment.inputs))
+
+
+def refit_launcher(
+    old: Launcher, segment: Segment, weights: Mapping[str, torch.Tensor], options: CompileOptions
+) -> Launcher:
+    if not segment.constants:
+        return old
+    _release_cached_memory(old.engine.device)
+    engine = old.engine.refit(
+        _network(segment, weights),
+        weights=options.weights,
+        memory_budget=options.memory_budget,
+        progress=options.progress,
+    )
+    return Launcher(engine, old.inputs)
+
+
+def with_less_memory(options: CompileOptions, engines: Iterable[Engine]) -> CompileOptions:
+    """Several engines share one budget."""
+    if not options.memory_budget:
+        return options
+    taken = sum(engine.stats.weight_bytes - engine.stats.borrowed_bytes for engine in engines)
+    return replace(options, memory_budget=max(1, options.memory_budget - taken))

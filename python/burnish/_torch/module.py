@@ -1,0 +1,208 @@
+"""What `burnish.compile` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import nn
+
+from burnish._engine import Engine
+from burnish._errors import InputError
+from burnish._progress import Progress, reporting
+from burnish._torch import archive
+from burnish._torch.engines import refit_launcher, with_less_memory
+from burnish._torch.options import CompileOptions
+from burnish._torch.plan import Plan
+from burnish._torch.report import Report
+from burnish._torch.signature import Signature
+from burnish._torch.store import LoadContext
+from burnish._torch.trees import LEAF
+from burnish._torch.weights import Keeper, checked_state, new_weights
+
+_MOST_SHAPES_REMEMBERED = 4096
+
+Runner = Callable[[list[torch.Tensor]], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    """A call runs the first of `plans` that fits. `options` and `state_shapes` serve a refit."""
+
+    signature: Signature
+    dtypes: Sequence[torch.dtype]
+    plans: Sequence[Plan]
+    options: CompileOptions
+    state_shapes: Mapping[str, tuple[int, ...]]
+    shares_state: bool = False
+
+
+class CompiledModule(nn.Module):
+    """A module whose work is done by engines. It is called like the original, and is thread-safe.
+
+    Attributes:
+        report: What was converted, and what stays in PyTorch and why. It is printable.
+        device: Where it runs.
+    """
+
+    __module__ = "burnish"
+    _stored_kind: ClassVar[str] = "module"
+
+    def __init__(self, build: Build, device: torch.device, report: Report) -> None:
+        super().__init__()
+        self.training = False
+        self.device = device
+        self.report = report
+        self._build = build
+        self._runners: dict[tuple[Any, ...], Runner] = {}
+
+    @property
+    def engines(self) -> list[Engine]:
+        """In the order in which they run."""
+        return [launcher.engine for plan in self._build.plans for launcher in plan.launchers]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self.forward)(*args, **kwargs)
+        runners = self._runners
+        leaves = self._build.signature.leaves_of(args, kwargs)
+        key = tuple([(x.shape, x.dtype, x.device, x.is_neg(), type(x)) for x in leaves])
+        runner = runners.get(key)
+        if runner is None:
+            if len(runners) >= _MOST_SHAPES_REMEMBERED:
+                runners.clear()
+            runner = runners[key] = self._runner_for(leaves)
+        return runner(leaves)
+
+    def accepts(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether these arguments have the structure, types and shapes that it was compiled for."""
+        try:
+            self._plan_for(self._build.signature.leaves_of(args, kwargs))
+        except InputError:
+            return False
+        return True
+
+    def _plan_for(self, leaves: list[torch.Tensor]) -> Plan:
+        build = self._build
+        if not build.plans:
+            raise InputError("a dry run builds nothing to call; compile without dryrun")
+        for name, x, dtype in zip(build.signature.leaf_names, leaves, build.dtypes, strict=True):
+            if (
+                not (x.is_cpu or x.is_cuda)
+                or x.layout is not torch.strided
+                or x.is_nested
+                or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            ):
+                raise InputError(f'"{name}" must be a dense tensor on the CPU or a CUDA device')
+            if x.dtype != dtype:
+                raise InputError(
+                    f'"{name}" is {x.dtype}, but the module was compiled for {dtype}; convert it'
+                )
+        shapes = [tuple(x.shape) for x in leaves]
+        objections = []
+        for plan in build.plans:
+            objections.append(plan.sizes.objection(shapes))
+            if objections[-1] is None:
+                return plan
+        raise InputError(objections[0])
+
+    def _runner_for(self, leaves: list[torch.Tensor]) -> Runner:
+        """Runs once for each set of shapes, so that a call has nothing left to check."""
+        plan, device = self._plan_for(leaves), self.device
+        run, build = plan.run, plan.output.build
+        if all(x.device == device and not x.is_neg() for x in leaves):
+            if plan.output is LEAF:
+                return lambda tensors: run(*tensors)[0]
+            return lambda tensors: build(iter(run(*tensors)))
+        home = device if any(x.device == device for x in leaves) else leaves[0].device
+
+        def run_moved(tensors: list[torch.Tensor]) -> Any:
+            with torch.no_grad():
+                moved = [x.to(device).resolve_neg() for x in tensors]
+                results = run(*moved)
+                for index in plan.written:
+                    tensors[index].copy_(moved[index])
+                return build(x.to(home) if isinstance(x, torch.Tensor) else x for x in results)
+
+        return run_moved
+
+    def refit(self, weights: nn.Module | Mapping[str, torch.Tensor]) -> None:
+        """Takes new weights from a module of the same architecture, or from its state_dict.
+
+        Nothing is traced or tuned. If it fails, the old weights stay in force.
+        """
+        self._adopt(self._refitted(weights))
+
+    def _refitted(self, source: Any) -> Build:
+        build = self._build
+        recipes = [plan.recipe for plan in build.plans if plan.recipe is not None]
+        if not recipes:
+            raise InputError("a module that was loaded or only dry-run cannot be refitted")
+        state = checked_state(source, build.state_shapes)
+        all_weights = [new_weights(recipe, state) for recipe in recipes]
+        keeper = Keeper(self.device, build.options.weights != "borrow", build.shares_state)
+        plans, engines = [], list[Engine]()
+        with reporting(build.options.progress) as progress:
+            options = replace(build.options, progress=progress)
+            for plan, recipe, weights in zip(build.plans, recipes, all_weights, strict=True):
+                launchers = []
+                for old, segment in zip(plan.launchers, recipe.segments, strict=True):
+                    left = with_less_memory(options, engines)
+                    launchers.append(refit_launcher(old, segment, weights, left))
+                    engines.append(launchers[-1].engine)
+                held = {
+                    name: keeper.keep(weights[name], name in recipe.state)
+                    if name in recipe.keys
+                    else tensor
+                    for name, tensor in plan.held.items()
+                }
+                plans.append(replace(plan, launchers=launchers, held=held))
+        return replace(build, plans=plans)
+
+    def _adopt(self, build: Build) -> None:
+        # In this order, a call in another thread cannot put an old runner in the new table.
+        self._build = build
+        self._runners = {}
+
+    def _report_to(self, progress: Progress) -> None:
+        """A refit must not report to a display that has closed."""
+        self._build = replace(self._build, options=replace(self._build.options, progress=progress))
+
+    def train(self, mode: bool = True) -> Self:
+        """It stays in evaluation mode, as a frozen part of a larger model does."""
+        return self
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """`to`, `cuda` and `half` end here. Each is allowed if it would change nothing."""
+        floats = [dtype for dtype in self._build.dtypes if dtype.is_floating_point]
+        before = torch.empty(0, dtype=floats[0] if floats else torch.int64, device=self.device)
+        after = fn(before)
+        if (after.device, after.dtype) != (before.device, before.dtype):
+            raise InputError(
+                "a compiled module cannot be moved or converted; compile it with device= or "
+                "precision="
+            )
+        return self
+
+    def extra_repr(self) -> str:
+        return f"{self.device}: {str(self.report).splitlines()[0]}"
+
+    def _write(self, folder: Path) -> dict[str, Any]:
+        build = self._build
+        if not build.plans:
+            raise InputError("a dry run builds nothing to save; compile without dryrun")
+        return {
+            "device": self.device.type,
+            "report": self.report.to_json(),
+            **archive.write_plans(folder, build.signature, build.dtypes, build.plans),
+        }
+
+    @classmethod
+    def _read(cls, folder: Path, manifest: dict[str, Any], context: LoadContext) -> CompiledModule:
+        device = context.device_for(manifest["device"])
+        signature, dtypes, plans = archive.read_plans(folder, manifest, device, context)
+        build = Build(signature, dtypes, plans, CompileOptions(), {})
+        return CompiledModule(build, device, Report.from_json(manifest["report"]))

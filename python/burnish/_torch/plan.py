@@ -1,0 +1,59 @@
+"""One trace, built: its engines, and the PyTorch code around them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from burnish._torch.launcher import Launcher
+from burnish._torch.sizes import Sizes
+from burnish._torch.split import Segment
+from burnish._torch.trees import Tree
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """What a refit needs. It refers to no tensor that a state_dict has.
+
+    Attributes:
+        keys: By weight, its keys in the state_dict.
+        fixed: The other weights.
+        state: Those that a call changes.
+    """
+
+    segments: Sequence[Segment]
+    keys: Mapping[str, Sequence[str]]
+    dtypes: Mapping[str, torch.dtype]
+    fixed: Mapping[str, torch.Tensor]
+    state: frozenset[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """`glue` takes the `launchers`, the `held` tensors and the call's. It writes `written`."""
+
+    sizes: Sizes
+    output: Tree
+    glue: fx.GraphModule
+    launchers: Sequence[Launcher]
+    held: Mapping[str, torch.Tensor]
+    written: Sequence[int]
+    recipe: Recipe | None
+
+    @functools.cached_property
+    def run(self) -> Callable[..., Sequence[Any]]:
+        """From the call's tensors to the leaves of `output`."""
+        run = functools.partial(self.glue.forward, *self.launchers, *self.held.values())
+        if not any(isinstance(n.target, torch._ops.OperatorBase) for n in self.glue.graph.nodes):
+            return run
+
+        def run_as_traced(*tensors: torch.Tensor) -> Any:
+            with torch.no_grad(), torch._C._DisableAutocast():
+                return run(*tensors)
+
+        return run_as_traced

@@ -1,0 +1,146 @@
+"""Makes sure of size 1 on a varying axis, for which Python code often has a path of its own."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from burnish._torch.inputs import Example, resized
+from burnish._torch.originals import evaluating
+from burnish._torch.sizes import Guard, holds, symbols_in
+from burnish._torch.trace import CaptureError, Subject, Trace, trace
+from burnish._torch.trees import flatten
+
+
+def traces_of(subject: Subject, examples: Sequence[Example], device: torch.device) -> list[Trace]:
+    """The general trace, then one for each case of size 1 in which it is wrong.
+
+    A case is in doubt if it breaks an assumption of the trace, or if the module squeezes that
+    axis. The module and the graph are then both run on it.
+    """
+    with evaluating(subject.owner):
+        general = trace(subject, examples, device)
+    sizes = general.sizes
+    profile = sizes.profiles[0]
+    guards, special, excluded = list(sizes.guards), [], list[set[str]]()
+    doubted = general.squeezed.union(*(symbols_in(guard.condition) for guard in guards))
+    candidates = [
+        s for s in sizes.symbols if s in doubted and profile[s].min <= 1 <= profile[s].max
+    ]
+    traced = _traced_values(general)
+    for count in range(1, len(candidates) + 1):
+        for ones in map(set, itertools.combinations(candidates, count)):
+            values = traced | dict.fromkeys(ones, 1)
+            broken = [i for i, old in enumerate(sizes.guards) if not holds(old.condition, values)]
+            if any(case <= ones for case in excluded) or not (broken or ones & general.squeezed):
+                continue
+            narrow = _narrowed(examples, general, values, ones)
+            case = ["And", *(["Equality", symbol, 1] for symbol in sorted(ones))]
+            verdict = _agrees(subject, general, narrow, device)
+            if verdict:
+                for i in broken:
+                    if _is_about_one(sizes.guards[i], traced, ones):
+                        guards[i] = Guard(["Or", guards[i].condition, case], guards[i].text)
+                if all(holds(guard.condition, values) for guard in guards):
+                    continue
+            excluded.append(ones)
+            text = " or ".join(f"{symbol} != 1" for symbol in sorted(ones))
+            guards.append(Guard(["Not", case], text))
+            if verdict is not None:
+                special += _special_traces(subject, narrow, device)
+    return [replace(general, sizes=replace(sizes, guards=guards)), *special]
+
+
+def _is_about_one(guard: Guard, traced: Mapping[str, int], ones: set[str]) -> bool:
+    """One run vouches for a condition only if no other size has a say in it."""
+    return symbols_in(guard.condition) <= ones or holds(
+        guard.condition, {**traced, **dict.fromkeys(ones, 2)}
+    )
+
+
+def _special_traces(
+    subject: Subject, examples: Sequence[Example], device: torch.device
+) -> list[Trace]:
+    try:
+        return traces_of(subject, examples, device)
+    except CaptureError:  # The general trace's guard then refuses such a call.
+        return []
+
+
+def _traced_values(general: Trace) -> dict[str, int]:
+    nodes = {node.name: node for node in general.graph.graph.find_nodes(op="placeholder")}
+    shapes = [
+        tuple(
+            size if isinstance(size, int) else size.node.hint
+            for size in nodes[name].meta["val"].shape
+        )
+        for name in general.inputs
+    ]
+    return general.sizes.solve(shapes)
+
+
+def _narrowed(
+    examples: Sequence[Example], general: Trace, values: Mapping[str, int], ones: set[str]
+) -> list[Example]:
+    result = []
+    shapes = general.sizes.shapes_at(values)
+    for example, sizes, shape in zip(examples, general.sizes.axes, shapes, strict=True):
+        axes = {i: axis for i, axis in example.axes.items() if symbols_in(sizes[i]) - ones}
+        result.append(replace(example, tensor=resized(example.tensor, shape), axes=axes))
+    return result
+
+
+def _agrees(
+    subject: Subject, general: Trace, examples: Sequence[Example], device: torch.device
+) -> bool | None:
+    """Whether the graph computes what the module does. None if the module itself fails."""
+    inputs = [example.tensor.to(device, copy=True) for example in examples]
+    before = dict(zip(general.inputs, inputs, strict=True)) | dict(general.weights)
+    after = before | {name: before[name].clone() for name in general.mutated}
+    state = {before[name].data_ptr(): after[name] for name in general.mutated}
+    with evaluating(subject.owner):
+        for module in subject.owner.modules():
+            for held in (vars(module), module._buffers, module._parameters):
+                for name, value in held.items():
+                    if isinstance(value, torch.Tensor) and value.data_ptr() in state:
+                        held[name] = state[value.data_ptr()]  # type: ignore[assignment]
+        try:
+            result = subject.call(examples, [after[name] for name in general.inputs])
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            return None
+        try:
+            nodes = general.graph.graph.find_nodes(op="placeholder")
+            leaves = general.graph(*(before[node.name] for node in nodes))
+        except (RuntimeError, IndexError):
+            return False
+    count = len(general.mutated)
+    got = (list(leaves[:count]), general.output.build(iter(leaves[count:])))
+    return _same(got, ([after[name] for name in general.mutated], result))
+
+
+def _same(got: Any, wanted: Any) -> bool:
+    ours: list[torch.Tensor] = []
+    theirs: list[torch.Tensor] = []
+    structure = flatten(wanted, theirs)
+    if not structure.matches(got):
+        return False
+    structure.collect(got, "", ours)
+    return all(map(_close, ours, theirs))
+
+
+def _close(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+    if got.shape != wanted.shape or got.dtype != wanted.dtype:
+        return False
+    if not wanted.is_floating_point() or wanted.numel() == 0:
+        return torch.equal(got, wanted)
+    # The two run nearly the same kernels, so they differ by a few roundings at most.
+    tolerance = max(1e-5, 4 * torch.finfo(wanted.dtype).eps)
+    got, wanted = got.double(), wanted.double()
+    scale = float(wanted.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(got, wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
