@@ -56,6 +56,11 @@ CLI::App& add_command(CLI::App& app, Command id, const std::string& name, const 
                "The sizes that an input may have, or one size: x=1x3x224x224");
   command.add_option("--threads", arguments.threads, "CPU threads. Default: every core");
   command
+      .add_option("--memory-budget", arguments.memory_budget,
+                  "The most device memory to take, such as 8GiB. Default: what is free")
+      ->transform(CLI::AsSizeValue(false).description(""))
+      ->type_name("SIZE");
+  command
       .add_option("--timing-cache", arguments.timing_cache, "Tuning results to reuse and update")
       ->type_name("FILE");
   command

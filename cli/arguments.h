@@ -20,6 +20,7 @@ struct Arguments {
 
   std::string device = BuildOptions{}.device;
   int threads = 0;
+  std::size_t memory_budget = 0;
   std::string timing_cache;
   std::string tune = "missing";
   std::vector<std::string> plugins;

@@ -82,6 +82,7 @@ Options shared_options(const Arguments& arguments) {
   Options options;
   options.device = arguments.device;
   options.threads = arguments.threads;
+  options.memory_budget = arguments.memory_budget;
   options.timing_cache = arguments.timing_cache;
   options.log = [threshold](LogLevel level, const std::string& message) {
     if (level < threshold) return;

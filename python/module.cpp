@@ -126,6 +126,16 @@ Engine load_engine(const std::filesystem::path& path, const std::string& device,
   return Engine::load(path, options);
 }
 
+Engine refit_engine(const Engine& engine, const Network& network, const std::string& weights,
+                    std::size_t memory_budget, nb::handle progress) {
+  const RefitOptions options{.weights = parse_weight_policy(weights),
+                             .memory_budget = memory_budget,
+                             .log = log_to_python,
+                             .progress = progress_from(progress)};
+  const nb::gil_scoped_release released;
+  return engine.refit(network, options);
+}
+
 nb::list describe(const std::vector<TensorInfo>& tensors) {
   nb::list rows;
   for (const TensorInfo& tensor : tensors) {
@@ -227,8 +237,9 @@ void define_engine(nb::module_& module) {
            [](const Engine& self) {
              const BuildStats stats = self.stats();
              return nb::make_tuple(stats.tactics_timed, stats.kernels_compiled, stats.weight_bytes,
-                                   stats.seconds);
+                                   stats.seconds, stats.borrowed_bytes);
            })
+      .def("refit", &refit_engine)
       .def("create_context", &Engine::create_context, WithoutGil())
       .def("allocate", &allocate_array)
       .def("run", &run_to_host, WithoutGil())

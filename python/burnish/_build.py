@@ -2,41 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 from burnish import _arguments as check
 from burnish import _core
 from burnish._arguments import Path, Ranges
 from burnish._engine import Engine
-from burnish._errors import InputError
-from burnish._network import Network
+from burnish._network import Model, native_network
 from burnish._progress import Progress, reporting
 
 
-class ModelProto(Protocol):
-    def SerializeToString(self) -> bytes: ...  # noqa: N802
-
-
-def _network_of(model: object) -> _core.Network:
-    if isinstance(model, Network):
-        # Another thread may go on adding to it while the build runs.
-        return model._native.copy()
-    if isinstance(model, str | os.PathLike):
-        return _core.Network.from_onnx(model)
-    if isinstance(model, bytes | bytearray | memoryview):
-        return _core.Network.from_onnx_bytes(bytes(model))
-    if hasattr(model, "SerializeToString"):
-        return _core.Network.from_onnx_bytes(model.SerializeToString())
-    raise InputError(
-        f"cannot build from a {type(model).__name__}; pass an ONNX file's path or bytes, an "
-        "onnx.ModelProto or a burnish.Network (torch.onnx.export converts a PyTorch module)"
-    )
-
-
 def build(
-    model: Path | bytes | ModelProto | Network,
+    model: Model,
     *,
     device: str = "auto",
     precision: str | None = None,
@@ -78,7 +55,7 @@ def build(
     """
     with reporting(progress) as report:
         native = _core.build(
-            _network_of(model),
+            native_network(model),
             str(device),
             "model" if precision is None else check.text("precision", precision),
             list(check.texts_by_name("layer_precisions", layer_precisions).items()),

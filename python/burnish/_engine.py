@@ -9,6 +9,8 @@ from burnish import _arguments as check
 from burnish import _core, _frameworks
 from burnish._context import Context, enqueue_into_new_arrays
 from burnish._frameworks import HOST, TORCH, Borrowed, Framework
+from burnish._network import Model, native_network
+from burnish._progress import Progress, reporting
 from burnish._records import (
     BenchmarkResult,
     BuildStats,
@@ -93,6 +95,28 @@ class Engine:
     def save(self, path: check.Path) -> None:
         """Replaces `path` atomically: it holds the whole engine or is left as it was."""
         self._native.save(check.path("the engine file", path))
+
+    def refit(
+        self,
+        model: Model,
+        *,
+        weights: str = "auto",
+        memory_budget: int = 0,
+        progress: Progress = True,
+    ) -> Engine:
+        """Returns an engine for the same model with other weights, and leaves this one as it is.
+
+        It has the options that this one was built with, and takes over its tactics and kernels, so
+        nothing is timed. The arguments are those of `build`.
+        """
+        with reporting(progress) as report:
+            native = self._native.refit(
+                native_network(model),
+                check.text("weights", weights),
+                check.count("memory_budget", memory_budget, bits=63),
+                report,
+            )
+        return Engine(native)
 
     def create_context(self) -> Context:
         return Context(self)

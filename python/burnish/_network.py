@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import numbers
+import os
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, Protocol, overload
 
 import numpy as np
 
@@ -103,8 +104,14 @@ class Network:
         return self._native.add_input(check.text("the name", name), _dtype_name(dtype), axes)
 
     def add_constant(self, array: Any) -> Value:
-        """Borrows a host array, which must not change while the network or its engines live."""
+        """Borrows an array with any strides, on the host or on a GPU.
+
+        It must not change before `build` returns, nor while an engine that borrows it lives.
+        """
         borrowed = _frameworks.borrow("constant", array)
+        if borrowed.framework is _frameworks.TORCH:
+            # `module.to()` gives a parameter other memory and frees the old, unless this holds it.
+            borrowed = _frameworks.borrow("constant", array.detach())
         return self._native.add_constant(borrowed.view, borrowed.owner)
 
     def _value(self, given: Any) -> Value:
@@ -165,6 +172,29 @@ class Network:
     def subgraph(self) -> Network:
         """An empty body for an If, a Loop or a Scan. Its nodes may read this network's values."""
         return self._wrap(self._native.subgraph())
+
+
+class ModelProto(Protocol):
+    def SerializeToString(self) -> bytes: ...  # noqa: N802
+
+
+Model = check.Path | bytes | ModelProto | Network
+
+
+def native_network(model: object) -> _core.Network:
+    if isinstance(model, Network):
+        # Another thread may go on adding to it while the build runs.
+        return model._native.copy()
+    if isinstance(model, str | os.PathLike):
+        return _core.Network.from_onnx(model)
+    if isinstance(model, bytes | bytearray | memoryview):
+        return _core.Network.from_onnx_bytes(bytes(model))
+    if hasattr(model, "SerializeToString"):
+        return _core.Network.from_onnx_bytes(model.SerializeToString())
+    raise InputError(
+        f"cannot build from a {type(model).__name__}; pass an ONNX file's path or bytes, an "
+        "onnx.ModelProto or a burnish.Network (torch.onnx.export converts a PyTorch module)"
+    )
 
 
 def load_plugin(path: check.Path) -> PluginInfo:

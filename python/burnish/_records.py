@@ -46,12 +46,13 @@ class PluginInfo:
 
 @dataclass(frozen=True)
 class BuildStats:
-    """The work that building or loading took."""
+    """The work that building or loading took. `weight_bytes` includes `borrowed_bytes`."""
 
     tactics_timed: int
     kernels_compiled: int
     weight_bytes: int
     seconds: float
+    borrowed_bytes: int
 
 
 @dataclass(frozen=True)

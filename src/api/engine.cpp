@@ -87,6 +87,10 @@ void Engine::save(const std::filesystem::path& path) const {
   builder::write_engine_file(path, model_->portable, model_->tuning);
 }
 
+Engine Engine::refit(const Network& network, const RefitOptions& options) const {
+  return Engine(builder::refit(*model_, ApiAccess::model(network), options));
+}
+
 Device Engine::device() const { return model_->module.backend->device(); }
 std::vector<TensorInfo> Engine::inputs() const { return describe(model_->module.inputs); }
 std::vector<TensorInfo> Engine::outputs() const { return describe(model_->module.outputs); }

@@ -6,6 +6,8 @@
 #include "core/fail.h"
 #include "core/overloaded.h"
 #include "core/tensor.h"
+#include "cuda/backend.h"
+#include "ir/origin.h"
 #include "onnx/type_code.h"
 #include "ops/import.h"
 #include "ops/onnx_node.h"
@@ -20,10 +22,7 @@ void require_defined_here(bool defined_here) {
   if (!defined_here) fail("a network read from ONNX cannot be extended; edit the model instead");
 }
 
-void check_host_view(const TensorView& view) {
-  if (view.device != Device::cpu()) {
-    fail("the tensor is on {}; copy it to the host first", to_string(view.device));
-  }
+void check_view(const TensorView& view) {
   if (!view.strides.empty() && view.strides.size() != view.shape.size()) {
     fail("the tensor has {} axes but {} strides; give one for each axis, or none",
          view.shape.size(), view.strides.size());
@@ -34,11 +33,12 @@ void check_host_view(const TensorView& view) {
 }
 
 ir::WeightRef borrowed_weight(const TensorView& view, std::shared_ptr<const void> owner) {
-  if (is_dense(view) && reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) == 0) {
-    return ir::resident_weight(Tensor(view.dtype, view.shape, view.data, std::move(owner)));
-  }
-  return ir::lazy_weight(view.dtype, view.shape,
-                         [view, owner = std::move(owner)] { return dense_copy(view); });
+  check_view(view);
+  if (view.device == Device::cpu()) return ir::memory_weight(view, std::move(owner), {}, true);
+  // The caller may still be writing it, on a stream that is not known here.
+  cuda::wait_for_device(view.device.index);
+  const ir::WeightRef weight = ir::memory_weight(view, std::move(owner), cuda::download, true);
+  return element_count(view.shape) <= ir::kLargestSmallWeight ? ir::kept(weight) : weight;
 }
 
 void check_port_name(const onnx::Model& model, const std::string& name) {
@@ -127,10 +127,10 @@ Network::Value Network::add_constant(const Tensor& tensor) {
 
 Network::Value Network::add_constant(const TensorView& tensor, std::shared_ptr<const void> owner) {
   onnx::Model& model = edit();
-  with_location("constant", [&] { check_host_view(tensor); });
+  const ir::WeightRef weight =
+      with_location("constant", [&] { return borrowed_weight(tensor, std::move(owner)); });
   Value value = new_value();
-  model.initializers.push_back(
-      {value.name_, onnx::code_of(tensor.dtype), borrowed_weight(tensor, std::move(owner))});
+  model.initializers.push_back({value.name_, onnx::code_of(tensor.dtype), weight});
   return value;
 }
 
@@ -154,9 +154,9 @@ std::vector<Network::Value> Network::add_multi_output_node(const std::string& op
       [](const auto& plain) -> onnx::Attribute { return plain; },
       [](DType dtype) -> onnx::Attribute { return onnx::code_of(dtype); },
       [](const TensorView& view) -> onnx::Attribute {
-        check_host_view(view);
+        const Tensor values = borrowed_weight(view, nullptr)->load();
         return onnx::TensorData{
-            {}, onnx::code_of(view.dtype), ir::resident_weight(dense_copy(view))};
+            {}, onnx::code_of(view.dtype), ir::resident_weight(dense_copy(values.view()))};
       },
       [&](const Network& body) -> onnx::Attribute {
         if (!body.is_subgraph_ || body.family_ != family_) {

@@ -1,11 +1,13 @@
 #include "builder/container.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <string>
 
 #include "core/fail.h"
 #include "core/hash.h"
+#include "core/thread_pool.h"
 
 namespace burnish::builder {
 namespace {
@@ -55,6 +57,10 @@ uint64_t header_checksum(std::string_view magic, Header header, std::string_view
 }
 
 size_t padding_after(size_t offset) { return (kAlignment - offset % kAlignment) % kAlignment; }
+
+[[noreturn]] void fail_checksum(size_t section) {
+  fail_damaged(fmt::format("section {} fails its checksum", section));
+}
 
 }  // namespace
 
@@ -107,6 +113,7 @@ Container::Container(std::string_view file) {
   }
   if (!intact) fail_damaged("its header fails its checksum");
 
+  std::vector<uint64_t> checksums;
   size_t end = kTableOffset + table.size();
   for (size_t i = 0; i < header.sections; ++i) {
     const auto entry = from_bytes<Entry>(table, i * sizeof(Entry));
@@ -116,14 +123,22 @@ Container::Container(std::string_view file) {
     }
     const std::string_view bytes = file.substr(entry.offset, entry.bytes);
     const std::string_view padding = file.substr(end, entry.offset - end);
-    if (checksum(bytes) != entry.checksum ||
-        padding.find_first_not_of('\0') != std::string_view::npos) {
-      fail_damaged(fmt::format("section {} fails its checksum", i));
-    }
+    if (padding.find_first_not_of('\0') != std::string_view::npos) fail_checksum(i);
+    checksums.push_back(entry.checksum);
     sections_.push_back({entry.kind, bytes});
     end = entry.offset + entry.bytes;
   }
   if (end != file.size()) fail_damaged("other data follows its last section");
+
+  constexpr size_t kBytesPerThread = size_t{16} << 20U;
+  std::vector<uint64_t> found(sections_.size());
+  ThreadPool pool(
+      static_cast<int>(std::min<size_t>(usable_cores(), 1 + file.size() / kBytesPerThread)));
+  pool.run(std::ssize(found),
+           [&](int64_t i, int /*thread*/) { found[i] = checksum(sections_[i].bytes); });
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (found[i] != checksums[i]) fail_checksum(i);
+  }
 }
 
 std::vector<std::string_view> Container::all(SectionKind kind) const {

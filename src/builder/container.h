@@ -13,7 +13,7 @@
 namespace burnish::builder {
 
 /// It rises only when an older reader would misread a file.
-constexpr std::uint32_t kFormatVersion = 1;
+constexpr std::uint32_t kFormatVersion = 2;
 
 /// Readers skip the kinds that they do not know.
 enum class SectionKind : std::uint8_t { model = 1, weight = 2, tuning = 3 };

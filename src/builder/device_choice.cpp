@@ -26,13 +26,13 @@ int gpu_index(std::string_view name) {
 }  // namespace
 
 std::shared_ptr<backend::Backend> open_device(const std::string& name, int threads,
-                                              const Reporter& reporter) {
+                                              const Reporter& reporter, size_t memory_budget) {
   constexpr int kMostThreads = 1024;
   if (threads < 0 || threads > kMostThreads) {
     fail("the thread count is {}; use 1 to {}, or 0 for every core", threads, kMostThreads);
   }
   if (name == "cpu") return cpu::create_backend(threads);
-  if (name != "auto") return cuda::create_backend(gpu_index(name));
+  if (name != "auto") return cuda::create_backend(gpu_index(name), memory_budget);
 
   const cuda::Census census = cuda::take_census();
   if (census.broken) {
@@ -40,7 +40,8 @@ std::shared_ptr<backend::Backend> open_device(const std::string& name, int threa
         "this machine's GPU cannot be used: {}\n  to run without it, ask for the device \"cpu\"",
         census.reason);
   }
-  auto backend = census.devices > 0 ? cuda::create_backend(0) : cpu::create_backend(threads);
+  auto backend =
+      census.devices > 0 ? cuda::create_backend(0, memory_budget) : cpu::create_backend(threads);
   reporter.log(LogLevel::info,
                fmt::format("device \"auto\" is {} ({}){}", to_string(backend->device()),
                            backend->fingerprint(), census.devices > 0 ? "" : ": no GPU was found"));

@@ -45,9 +45,9 @@ EngineFile read_engine_file(const std::filesystem::path& path) {
 
 void write_engine_file(const std::filesystem::path& path, const PortableModel& model,
                        const Tuning& tuning) {
-  ContainerWriter writer(path, kEngineMagic, model.weights.size() + 2);
+  ContainerWriter writer(path, kEngineMagic, model.sections.size() + 2);
   writer.add(SectionKind::model, model.encoded);
-  for (const ir::WeightRef& weight : model.weights) {
+  for (const ir::WeightRef& weight : model.sections) {
     model.require_unchanged_files();
     const Tensor tensor = weight->load();
     writer.add(SectionKind::weight, {tensor.data<char>(), tensor.bytes()});

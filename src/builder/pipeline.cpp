@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <chrono>
 #include <system_error>
+#include <tuple>
 
 #include "builder/device_choice.h"
 #include "builder/engine_file.h"
+#include "builder/memory_budget.h"
 #include "builder/planner.h"
 #include "builder/sections.h"
 #include "builder/timing_cache.h"
@@ -13,6 +15,7 @@
 #include "builder/tuning_sizes.h"
 #include "builder/weight_upload.h"
 #include "core/fail.h"
+#include "ir/origin.h"
 #include "ir/scopes.h"
 #include "ops/import.h"
 #include "passes/pad_outputs.h"
@@ -52,7 +55,9 @@ void check_options(const BuildOptions& options) {
 
 /// The first half: nothing here depends on the device.
 PortableModel optimize(const onnx::Model& model, const BuildOptions& options,
-                       const Reporter& reporter) {
+                       bool keeps_weights_apart, const Reporter& reporter) {
+  for (const auto& file : model.files) file->require_unchanged();
+  reporter.progress("optimizing", 0, 1);
   const ops::Signature signature =
       ops::resolve_signature(model, options.profiles, options.io_formats);
   ir::Graph graph = ops::import_model(model, signature);
@@ -60,27 +65,28 @@ PortableModel optimize(const onnx::Model& model, const BuildOptions& options,
   graph = ir::everywhere(std::move(graph), [&](ir::Graph part) {
     part = passes::recognize_norms(std::move(part));
     part = passes::recognize_attention(std::move(part));
-    part = passes::fold_batch_norms(std::move(part));
+    part = passes::fold_batch_norms(std::move(part), keeps_weights_apart);
     return passes::assign_precision(std::move(part), {options.precision, options.layer_precisions},
                                     reporter);
   });
-  PortableModel portable =
-      make_portable(graph, settle_profiles(graph, signature, reporter), options);
+  PortableModel portable = make_portable(graph, settle_profiles(graph, signature, reporter),
+                                         options, keeps_weights_apart);
   portable.files = model.files;
+  reporter.progress("optimizing", 1, 1);
   return portable;
 }
 
 /// The second half, up to the choice of tactics.
-runtime::Variant lower(const ir::Graph& graph, const ops::SizeProfile& profile,
+runtime::Variant lower(const PortableModel& model, const ops::SizeProfile& profile,
                        const backend::Backend& backend) {
   Sizes fixed;
   for (const auto& [name, size] : profile.min) {
     if (size == profile.max.at(name)) fixed[name] = size;
   }
   const auto specialize = [&](const ir::Graph& part) { return passes::specialize(part, fixed); };
-  runtime::Variant variant = fixed.empty()
-                                 ? plan_variant(graph, backend)
-                                 : plan_variant(ir::everywhere(graph, specialize), backend);
+  runtime::Variant variant =
+      plan_variant(fixed.empty() ? model.graph : ir::everywhere(model.graph, specialize), backend,
+                   model.keeps_weights_apart);
   variant.sizes = profile;
   return variant;
 }
@@ -123,12 +129,13 @@ void request_layers(runtime::Segment& segment, const std::vector<Sizes>& points,
   }
 }
 
-void choose_tactics(CompiledModel& model, const LoadOptions& options, const Reporter& reporter) {
+void choose_tactics(CompiledModel& model, const LoadOptions& options, size_t room,
+                    const Reporter& reporter) {
   const bool cached = !options.timing_cache.empty();
   Tuning known = cached ? read_timing_cache(options.timing_cache, reporter) : Tuning{};
   known.merge(model.tuning);
   backend::Backend& backend = *model.module.backend;
-  Tuner tuner(backend, model.portable.search, options.tune, known, reporter);
+  Tuner tuner(backend, model.portable.search, options.tune, known, reporter, room);
   const ir::Graph& graph = model.portable.graph;
   std::vector<Request> requests;
   for (runtime::Variant& variant : model.module.variants) {
@@ -140,13 +147,18 @@ void choose_tactics(CompiledModel& model, const LoadOptions& options, const Repo
       request_layers(segment, points, graph.source_names, tuner, requests);
     }
   }
+  const auto update_cache = [&](const Reporter& to) {
+    if (cached && !tuner.was_short_of_memory()) {
+      update_timing_cache(options.timing_cache, tuner.chosen(), to);
+    }
+  };
   try {
     tuner.run();
   } catch (...) {
-    if (cached) update_timing_cache(options.timing_cache, tuner.chosen(), {});
+    update_cache({});
     throw;
   }
-  if (cached) update_timing_cache(options.timing_cache, tuner.chosen(), reporter);
+  update_cache(reporter);
 
   for (const Request& request : requests) {
     const Choice& choice = tuner.choice(request.number);
@@ -157,12 +169,46 @@ void choose_tactics(CompiledModel& model, const LoadOptions& options, const Repo
   model.stats.kernels_compiled = tuner.kernels_compiled();
 }
 
+std::vector<std::string> describe_ports(const ir::Graph& graph,
+                                        const std::vector<ir::Port>& ports) {
+  std::vector<std::string> texts;
+  texts.reserve(ports.size());
+  for (const ir::Port& port : ports) {
+    texts.push_back(fmt::format("\"{}\" {}", port.name, to_string(graph[port.node].type)));
+  }
+  return texts;
+}
+
+void require_same_ports(const ir::Graph& built, const ir::Graph& given) {
+  for (const auto side : {&ir::Graph::inputs, &ir::Graph::outputs}) {
+    const std::vector<std::string> old_ports = describe_ports(built, built.*side);
+    const std::vector<std::string> new_ports = describe_ports(given, given.*side);
+    const auto [was, is] = std::ranges::mismatch(old_ports, new_ports);
+    if (was == old_ports.end() && is == new_ports.end()) continue;
+    fail(
+        "{} {} is {} in the network, but {} in the engine; a refit changes only weights, so build "
+        "a "
+        "new engine",
+        side == &ir::Graph::inputs ? "input" : "output", was - old_ports.begin(),
+        is == new_ports.end() ? "missing" : *is, was == old_ports.end() ? "missing" : *was);
+  }
+}
+
+void require_same_profiles(const std::vector<ops::SizeProfile>& built,
+                           const std::vector<ops::SizeProfile>& given) {
+  const auto range = [](const ops::SizeProfile& sizes) { return std::tie(sizes.min, sizes.max); };
+  if (!std::ranges::equal(built, given, {}, range, range)) {
+    fail("the network takes other sizes than the engine does; build a new engine");
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<CompiledModel> compile(PortableModel portable, Tuning tuning,
                                        std::shared_ptr<backend::Backend> backend,
-                                       const LoadOptions& options) {
+                                       const LoadOptions& options, WeightPolicy policy) {
   const Reporter reporter{options.log, options.progress};
+  const MemoryBudget budget(*backend, options.memory_budget);
   auto model = std::make_shared<CompiledModel>();
   model->portable = std::move(portable);
   model->tuning = std::move(tuning);
@@ -172,11 +218,21 @@ std::shared_ptr<CompiledModel> compile(PortableModel portable, Tuning tuning,
             input_requirements(graph)};
 
   for (const ops::SizeProfile& profile : model->portable.profiles) {
-    module.variants.push_back(lower(graph, profile, *module.backend));
+    module.variants.push_back(lower(model->portable, profile, *module.backend));
   }
-  choose_tactics(*model, options, reporter);
+  const size_t least = fit_to_budget(module, graph, policy, budget).total();
+  choose_tactics(*model, options, budget.bytes - least, reporter);
+  const MemoryNeeds needs = fit_to_budget(module, graph, policy, budget);
+  if (std::ranges::any_of(model->portable.sections, [](auto& each) { return is_lent(*each); })) {
+    reporter.log(LogLevel::info, explain_choice(needs, budget));
+  }
+
   model->portable.require_unchanged_files();
-  model->stats.weight_bytes = upload_weights(module, reporter);
+  const WeightBytes bytes = upload_weights(module, model->portable, needs.borrow,
+                                           budget.bytes - needs.activations, reporter);
+  module.context_budget = budget.bytes - bytes.own;
+  model->stats.weight_bytes = bytes.own + bytes.borrowed;
+  model->stats.borrowed_bytes = bytes.borrowed;
   return model;
 }
 
@@ -184,16 +240,16 @@ std::shared_ptr<const CompiledModel> build(const onnx::Model& model, const Build
   const Clock::time_point start = Clock::now();
   const Reporter reporter{options.log, options.progress};
   check_options(options);
-  auto backend = open_device(options.device, options.threads, reporter);
-  for (const auto& file : model.files) file->require_unchanged();
-  reporter.progress("optimizing", 0, 1);
-  PortableModel portable =
-      with_location(model.origin, [&] { return optimize(model, options, reporter); });
-  reporter.progress("optimizing", 1, 1);
+  auto backend = open_device(options.device, options.threads, reporter, options.memory_budget);
+  const bool borrows =
+      expects_to_borrow(model, options, backend->device(), {*backend, options.memory_budget});
   const auto compiled = with_location(model.origin, [&] {
-    return compile(
-        std::move(portable), {}, std::move(backend),
-        {.timing_cache = options.timing_cache, .log = options.log, .progress = options.progress});
+    return compile(optimize(model, options, borrows, reporter), {}, std::move(backend),
+                   {.timing_cache = options.timing_cache,
+                    .log = options.log,
+                    .progress = options.progress,
+                    .memory_budget = options.memory_budget},
+                   options.weights);
   });
   compiled->stats.seconds = seconds_since(start);
   return compiled;
@@ -204,9 +260,30 @@ std::shared_ptr<const CompiledModel> load(const std::filesystem::path& path,
   const Clock::time_point start = Clock::now();
   check_timing_cache_path(options.timing_cache);
   EngineFile file = read_engine_file(path);
-  auto backend = open_device(options.device, options.threads, {options.log, options.progress});
+  auto backend = open_device(options.device, options.threads, {options.log, options.progress},
+                             options.memory_budget);
   const auto compiled = with_location(path.string(), [&] {
     return compile(std::move(file.model), std::move(file.tuning), std::move(backend), options);
+  });
+  compiled->stats.seconds = seconds_since(start);
+  return compiled;
+}
+
+std::shared_ptr<const CompiledModel> refit(const CompiledModel& built, const onnx::Model& model,
+                                           const RefitOptions& options) {
+  const Clock::time_point start = Clock::now();
+  const PortableModel& old = built.portable;
+  const auto compiled = with_location("refitting from " + model.origin, [&] {
+    PortableModel portable =
+        optimize(model, old.options, old.keeps_weights_apart, {options.log, options.progress});
+    require_same_ports(old.graph, portable.graph);
+    require_same_profiles(old.profiles, portable.profiles);
+    return compile(std::move(portable), built.tuning, built.module.backend,
+                   {.tune = TunePolicy::never,
+                    .log = options.log,
+                    .progress = options.progress,
+                    .memory_budget = options.memory_budget},
+                   options.weights);
   });
   compiled->stats.seconds = seconds_since(start);
   return compiled;

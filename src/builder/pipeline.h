@@ -27,11 +27,15 @@ namespace builder {
 std::shared_ptr<const CompiledModel> build(const onnx::Model& model, const BuildOptions& options);
 std::shared_ptr<const CompiledModel> load(const std::filesystem::path& path,
                                           const LoadOptions& options);
+/// Builds `model` as `built` was built, on the same backend and with its choices.
+std::shared_ptr<const CompiledModel> refit(const CompiledModel& built, const onnx::Model& model,
+                                           const RefitOptions& options);
 
 /// The half that building and loading share. It reads neither `device` nor `threads`.
 std::shared_ptr<CompiledModel> compile(PortableModel portable, Tuning tuning,
                                        std::shared_ptr<backend::Backend> backend,
-                                       const LoadOptions& options);
+                                       const LoadOptions& options,
+                                       WeightPolicy policy = WeightPolicy::copy);
 
 inline std::shared_ptr<const runtime::Module> module_of(
     const std::shared_ptr<const CompiledModel>& model) {

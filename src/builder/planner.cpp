@@ -61,9 +61,11 @@ bool always_holds(const Node& condition) {
 
 class Planner {
  public:
-  Planner(const ir::Graph& graph, const backend::Backend& backend, runtime::Variant& variant)
+  Planner(const ir::Graph& graph, const backend::Backend& backend, bool keeps_weights_apart,
+          runtime::Variant& variant)
       : graph_(graph),
         backend_(backend),
+        keeps_weights_apart_(keeps_weights_apart),
         variant_(variant),
         constraints_(size_requirements(graph)),
         stage_of_(graph.nodes.size()),
@@ -230,13 +232,15 @@ class Planner {
         return std::ranges::count(segment.symbols, symbol) > 0;
       });
     });
-    segment.program = kernel::lower(passes::merge_siblings(std::move(part)), backend_.target());
+    segment.program = kernel::lower(passes::merge_siblings(std::move(part), keeps_weights_apart_),
+                                    backend_.target());
     variant_.segments.push_back(std::move(segment));
     add(launch, launch.inputs);
   }
 
   std::shared_ptr<const runtime::Sequence> plan_body(const ir::Graph& body) {
-    return std::make_shared<runtime::Sequence>(Planner(body, backend_, variant_).run(false));
+    return std::make_shared<runtime::Sequence>(
+        Planner(body, backend_, keeps_weights_apart_, variant_).run(false));
   }
 
   void add_invocation(NodeId id) {
@@ -308,6 +312,7 @@ class Planner {
 
   const ir::Graph& graph_;
   const backend::Backend& backend_;
+  bool keeps_weights_apart_;
   runtime::Variant& variant_;
   std::vector<ir::Constraint> constraints_;
   /// By node: the first stage whose segment can read it.
@@ -339,9 +344,10 @@ std::optional<runtime::Compute> host_computation(const ir::Graph& graph, const N
   return compute;
 }
 
-runtime::Variant plan_variant(const ir::Graph& graph, const backend::Backend& backend) {
+runtime::Variant plan_variant(const ir::Graph& graph, const backend::Backend& backend,
+                              bool keeps_weights_apart) {
   runtime::Variant variant;
-  runtime::Sequence sequence = Planner(graph, backend, variant).run(true);
+  runtime::Sequence sequence = Planner(graph, backend, keeps_weights_apart, variant).run(true);
   variant.plan.sequence = std::move(sequence);
   return variant;
 }

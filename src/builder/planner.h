@@ -11,7 +11,8 @@ namespace burnish::builder {
 
 /// The plan and its lowered segments, which have no layers yet. The graph's constraints on the
 /// input sizes alone are left for the caller to check.
-runtime::Variant plan_variant(const ir::Graph& graph, const backend::Backend& backend);
+runtime::Variant plan_variant(const ir::Graph& graph, const backend::Backend& backend,
+                              bool keeps_weights_apart);
 
 /// What a ReadSize node would have the host do, if its operand is small and reads no data.
 std::optional<runtime::Compute> host_computation(const ir::Graph& graph, const ir::Node& read);

@@ -17,10 +17,15 @@ struct PortableModel {
   ir::Graph graph;
   std::vector<ops::SizeProfile> profiles;
   backend::SearchOptions search;
-  /// The model section, from which the three members above were read.
+  /// Those that shaped the graph and its profiles, which a refit applies again.
+  BuildOptions options;
+  /// Whether large weights are to stay as they are, neither merged nor scaled, so that they can be
+  /// borrowed. It is stored, since a load must lower the graph as its build did.
+  bool keeps_weights_apart = false;
+  /// The model section, from which the members above were read.
   std::string encoded;
-  /// In the order of the weight sections.
-  std::vector<ir::WeightRef> weights;
+  /// The weight sections in order. The graph's large constants are views of them.
+  std::vector<ir::WeightRef> sections;
   /// The files of which the weights are views.
   std::vector<std::shared_ptr<const MappedFile>> files;
 

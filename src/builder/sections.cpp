@@ -6,8 +6,10 @@
 
 #include "builder/container.h"
 #include "core/fail.h"
+#include "core/strides.h"
 #include "core/tensor.h"
 #include "engine_generated.h"
+#include "ir/origin.h"
 #include "ir/scopes.h"
 #include "ir/text.h"
 
@@ -74,6 +76,38 @@ backend::SearchOptions decode_search(const schema::Search& stored) {
   return {stored.level(), stored.workspace_limit(), strings(stored.disabled_libraries())};
 }
 
+std::map<std::string, std::string> pairs(const flatbuffers::Vector<Offset<schema::Pair>>& stored) {
+  std::map<std::string, std::string> result;
+  for (const schema::Pair* pair : stored) result[pair->name()->str()] = pair->value()->str();
+  return result;
+}
+
+BuildOptions decode_options(const schema::Options& stored) {
+  const backend::SearchOptions search = decode_search(*stored.search());
+  BuildOptions options{.precision = parse_precision(stored.precision()->str()),
+                       .io_formats = pairs(*stored.io_formats()),
+                       .optimization_level = search.level,
+                       .workspace_limit = search.workspace_limit,
+                       .disabled_libraries = search.disabled_libraries};
+  for (const schema::Pair* pair : *stored.layer_precisions()) {
+    options.layer_precisions.emplace_back(pair->name()->str(),
+                                          parse_precision(pair->value()->str()));
+  }
+  if (stored.padded_outputs() != nullptr) options.padded_outputs = strings(stored.padded_outputs());
+  if (stored.in_place_outputs() != nullptr) {
+    options.in_place_outputs = pairs(*stored.in_place_outputs());
+  }
+  if (stored.profiles() == nullptr) return options;
+  for (const schema::GivenProfile* given : *stored.profiles()) {
+    Profile& profile = options.profiles.emplace_back();
+    for (const schema::InputRange* range : *given->ranges()) {
+      profile[range->input()->str()] = {numbers(range->min()), numbers(range->opt()),
+                                        numbers(range->max())};
+    }
+  }
+  return options;
+}
+
 class ModelEncoder {
   template <class Items>
   auto all(const Items& items) {
@@ -83,7 +117,8 @@ class ModelEncoder {
  public:
   explicit ModelEncoder(const ir::Graph& graph) : graph_(graph), symbols_(input_symbols(graph)) {}
 
-  std::string encode(const std::vector<ops::SizeProfile>& profiles, const BuildOptions& options) {
+  std::string encode(const std::vector<ops::SizeProfile>& profiles, const BuildOptions& options,
+                     bool keeps_weights_apart) {
     const auto symbols = all(symbols_);
     const auto nodes = all(graph_.nodes);
     const auto weights = all(weights_);
@@ -93,12 +128,12 @@ class ModelEncoder {
     const auto names = out_.CreateVectorOfStrings(graph_.source_names.all());
     const auto ranges = all(profiles);
     const auto data_symbols = all(ir::data_symbols(graph_));
-    return finish(out_,
-                  schema::CreateModel(out_, symbols, weights, nodes, inputs, outputs, constraints,
-                                      names, ranges, table(options), data_symbols));
+    return finish(out_, schema::CreateModel(out_, symbols, weights, nodes, inputs, outputs,
+                                            constraints, names, ranges,
+                                            table(options, keeps_weights_apart), data_symbols));
   }
 
-  const std::vector<ir::WeightRef>& weights() const { return weights_; }
+  const std::vector<ir::WeightRef>& sections() const { return sections_; }
 
  private:
   Offset<schema::Symbol> table(Dim symbol) {
@@ -106,9 +141,26 @@ class ModelEncoder {
                                       symbol.range().high);
   }
 
+  /// A large weight is stored in the order in which it lies, so that a matrix and its transpose are
+  /// one section, and neither saving nor loading has to turn it.
   Offset<schema::Weight> table(const ir::WeightRef& weight) {
     const auto dtype = out_.CreateSharedString(to_string(weight->dtype));
-    return schema::CreateWeight(out_, dtype, out_.CreateVector(weight->shape));
+    const auto shape = out_.CreateVector(weight->shape);
+    if (element_count(weight->shape) <= ir::kLargestSmallWeight) {
+      sections_.push_back(weight);
+      return schema::CreateWeight(out_, dtype, shape);
+    }
+    const Shape order = memory_order(ir::view_of(weight).strides);
+    const ir::WeightRef stored = ir::transposed(weight, order);
+    const auto [entry, added] =
+        section_numbers_.try_emplace(ir::identity_of(*stored), static_cast<int>(sections_.size()));
+    if (added) sections_.push_back(stored);
+    const Shape dense = dense_strides(stored->shape);
+    Shape strides(order.size());
+    for (size_t i = 0; i < order.size(); ++i) strides[order[i]] = dense[i];
+    return schema::CreateWeight(
+        out_, dtype, shape, added ? -1 : entry->second,
+        is_row_major(weight->shape, strides) ? 0 : out_.CreateVector(strides));
   }
 
   Offset<schema::Node> table(const ir::Node& node) {
@@ -154,18 +206,33 @@ class ModelEncoder {
     return schema::CreateProfileDirect(out_, &low, &opt, &high);
   }
 
-  Offset<schema::Options> table(const BuildOptions& options) {
+  Offset<schema::GivenProfile> table(const Profile& profile) {
+    const auto ranges = encode_each(out_, profile, [&](const auto& entry) {
+      const ShapeRange& range = entry.second;
+      return schema::CreateInputRangeDirect(out_, entry.first.c_str(), &range.min, &range.opt,
+                                            &range.max);
+    });
+    return schema::CreateGivenProfile(out_, ranges);
+  }
+
+  Offset<schema::Pair> table(const std::pair<const std::string, std::string>& pair) {
+    return encode_pair(out_, pair.first, pair.second);
+  }
+
+  Offset<schema::Options> table(const BuildOptions& options, bool keeps_weights_apart) {
     const auto precision = out_.CreateString(to_string(options.precision));
     const auto layers = encode_each(out_, options.layer_precisions, [&](const auto& pair) {
       return encode_pair(out_, pair.first, to_string(pair.second));
     });
-    const auto formats = encode_each(out_, options.io_formats, [&](const auto& pair) {
-      return encode_pair(out_, pair.first, pair.second);
-    });
+    const auto formats = all(options.io_formats);
+    const auto profiles = all(options.profiles);
+    const auto padded = out_.CreateVectorOfStrings(options.padded_outputs);
+    const auto in_place = all(options.in_place_outputs);
     backend::SearchOptions search{options.optimization_level, options.workspace_limit,
                                   options.disabled_libraries};
     std::ranges::sort(search.disabled_libraries);
-    return schema::CreateOptions(out_, precision, layers, formats, encode_search(out_, search));
+    return schema::CreateOptions(out_, precision, layers, formats, encode_search(out_, search),
+                                 profiles, padded, in_place, keeps_weights_apart);
   }
 
   FlatBufferBuilder out_;
@@ -173,16 +240,16 @@ class ModelEncoder {
   Dims symbols_;
   std::vector<ir::WeightRef> weights_;
   std::map<const ir::Weight*, int> positions_;
+  std::vector<ir::WeightRef> sections_;
+  std::map<std::string, int> section_numbers_;
 };
 
 /// Rewrites look into resident weights but not into recipes. Making that depend on size alone
 /// keeps the lowering the same whether a weight came from a pass or from the file.
 ir::WeightRef settled(const ir::WeightRef& weight) {
-  constexpr int64_t kMostResident = 4096;
-  if (element_count(weight->shape) <= kMostResident) {
-    return ir::resident_weight(dense_copy(weight->load().view()));
-  }
-  return ir::lazy_weight(weight->dtype, weight->shape, [weight] { return weight->load(); });
+  return element_count(weight->shape) <= ir::kLargestSmallWeight
+             ? ir::resident_weight(dense_copy(weight->load().view()))
+             : ir::section_weight(weight);
 }
 
 class ModelDecoder {
@@ -194,16 +261,16 @@ class ModelDecoder {
     if (stored_.data_symbols() != nullptr) {
       for (const schema::Symbol* symbol : *stored_.data_symbols()) declare(*symbol);
     }
-    for (const schema::Weight* weight : *stored_.weights()) {
-      model_.weights.push_back(settled(source(
-          model_.weights.size(), parse_dtype(weight->dtype()->str()), numbers(weight->shape()))));
-    }
+    for (const schema::Weight* weight : *stored_.weights())
+      weights_.push_back(read(*weight, source));
     for (const std::string& name : strings(stored_.source_names())) names_.add(name);
     model_.graph = read_graph(stored_);
     check_input_sizes();
     for (const schema::Profile* profile : *stored_.profiles()) add(*profile);
     require(!model_.profiles.empty(), "it has no profile");
     model_.search = decode_search(*stored_.options()->search());
+    model_.options = decode_options(*stored_.options());
+    model_.keeps_weights_apart = stored_.options()->keeps_weights_apart();
     return std::move(model_);
   }
 
@@ -217,6 +284,29 @@ class ModelDecoder {
     const Dim symbol = Dim::symbol(stored.name()->str(), stored.low(), stored.high());
     require(declared_.emplace(symbol.name(), symbol).second, "two symbols have one name");
     return symbol;
+  }
+
+  ir::WeightRef read(const schema::Weight& stored, const WeightSource& source) {
+    const DType dtype = parse_dtype(stored.dtype()->str());
+    const Shape shape = numbers(stored.shape());
+    std::vector<ir::WeightRef>& sections = model_.sections;
+    const int shared = stored.shared_section();
+    require(shared < std::ssize(sections), "a weight has no section");
+    if (shared < 0) sections.push_back(settled(source(sections.size(), dtype, shape)));
+    const ir::WeightRef& section = shared < 0 ? sections.back() : sections[shared];
+    if (section->resident) {
+      require(shared < 0 && stored.strides() == nullptr, "a small weight has a layout");
+      return section;
+    }
+    const int64_t count = element_count(shape);
+    const Shape strides =
+        stored.strides() == nullptr ? dense_strides(shape) : numbers(stored.strides());
+    const auto is_inside = [&](int64_t stride) { return 0 < stride && stride <= count; };
+    require(section->dtype == dtype && section->shape == Shape{count} &&
+                strides.size() == shape.size() && std::ranges::all_of(strides, is_inside) &&
+                is_permuted_dense(shape, strides),
+            "a weight does not match its section");
+    return ir::view_weight(dtype, shape, {section, 0, strides});
   }
 
   /// Takes a Model or a Body.
@@ -249,9 +339,9 @@ class ModelDecoder {
     ir::Op op = ir::make_op(node.primitive()->str(), attributes, lookup_);
     require(!std::holds_alternative<ir::Stage>(op), "its graph is not portable");
     if (auto* constant = std::get_if<ir::Constant>(&op)) {
-      require(node.weight() >= 0 && node.weight() < std::ssize(model_.weights),
+      require(node.weight() >= 0 && node.weight() < std::ssize(weights_),
               "a constant has no weight");
-      constant->weight = model_.weights[node.weight()];
+      constant->weight = weights_[node.weight()];
     }
     const std::span<ir::Body> bodies = ir::bodies_of(op);
     require(bodies.size() == (node.bodies() == nullptr ? 0 : node.bodies()->size()),
@@ -311,6 +401,7 @@ class ModelDecoder {
 
   const schema::Model& stored_;
   PortableModel model_;
+  std::vector<ir::WeightRef> weights_;
   ir::SourceNames names_;
   Dims symbols_;  // Those of the inputs.
   std::map<std::string, Dim> declared_;
@@ -323,11 +414,11 @@ class ModelDecoder {
 }  // namespace
 
 PortableModel make_portable(const ir::Graph& graph, const std::vector<ops::SizeProfile>& profiles,
-                            const BuildOptions& options) {
+                            const BuildOptions& options, bool keeps_weights_apart) {
   ModelEncoder encoder(graph);
-  const std::string bytes = encoder.encode(profiles, options);
+  const std::string bytes = encoder.encode(profiles, options, keeps_weights_apart);
   return decode_model(bytes, [&](size_t index, DType /*dtype*/, const Shape& /*shape*/) {
-    return encoder.weights()[index];
+    return encoder.sections()[index];
   });
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <limits>
+#include <utility>
 
 #include "core/fail.h"
 #include "core/hash.h"
@@ -47,9 +48,10 @@ std::string shape_text(const kernel::Problem& problem, const Sizes& sizes) {
 }  // namespace
 
 Tuner::Tuner(backend::Backend& backend, backend::SearchOptions search, TunePolicy policy,
-             const Tuning& known, const Reporter& reporter)
+             const Tuning& known, const Reporter& reporter, size_t room)
     : backend_(backend),
       search_(std::move(search)),
+      workspace_limit_(std::min(search_.workspace_limit, room)),
       policy_(policy),
       known_(known),
       reporter_(reporter),
@@ -83,7 +85,7 @@ void Tuner::run() {
     decide(*open[i]);
     reporter_.progress("tuning", i + 1, open.size());
   }
-  if (tactics_timed_ > 0) backend_.end_tuning();
+  backend_.end_tuning();
 }
 
 std::string Tuner::label(const Task& task) {
@@ -140,8 +142,8 @@ void Tuner::restore() {
     const Record& record = known_.records.at(task.key);
     if (!stored.routine) {
       log(task, stored.tactic, "the stored choice failed: " + stored.failure);
-    } else if (stored.workspace <= search_.workspace_limit ||
-               record.search.workspace_limit == search_.workspace_limit) {
+    } else if (stored.workspace <= workspace_limit_ ||
+               record.search.workspace_limit == workspace_limit_) {
       chosen_.records[task.key] = record;
       adopt(task, {stored.routine, record.tactic, record.microseconds});
       log(task, stored.tactic, fmt::format("stored, {:.2f} us", record.microseconds));
@@ -182,12 +184,13 @@ void Tuner::decide(Task& task) {
   std::vector<const Candidate*> runners;
   size_t eligible = 0;
   for (const Candidate& candidate : task.candidates) {
-    const bool fits = candidate.workspace <= search_.workspace_limit;
+    const bool fits = candidate.workspace <= workspace_limit_;
     if (!candidate.routine) {
       log(task, candidate.tactic, "failed: " + candidate.failure);
       continue;
     }
     if (!fits) {
+      short_of_memory_ |= candidate.workspace <= search_.workspace_limit;
       log(task, candidate.tactic,
           fmt::format("needs {} bytes of workspace, over the limit", candidate.workspace));
     }
@@ -209,7 +212,7 @@ void Tuner::decide(Task& task) {
     reporter_.log(LogLevel::warning,
                   fmt::format("{}: no tactic works within the workspace limit of {} bytes, so it "
                               "takes {}",
-                              label(task), search_.workspace_limit, first.workspace));
+                              label(task), workspace_limit_, first.workspace));
   }
   task.candidates.clear();
 }
@@ -218,8 +221,15 @@ Choice Tuner::race(const Task& task, const std::vector<const Candidate*>& runner
   std::vector<const backend::Routine*> routines;
   routines.reserve(runners.size());
   for (const Candidate* runner : runners) routines.push_back(runner->routine.get());
-  const std::vector<backend::Measurement> results =
-      backend_.measure(*task.problem, task.sizes, routines);
+  std::vector<backend::Measurement> results;
+  try {
+    results = backend_.measure(*task.problem, task.sizes, routines);
+  } catch (const OutOfMemoryError& error) {
+    const bool is_first = !std::exchange(short_of_memory_, true);
+    reporter_.log(is_first ? LogLevel::warning : LogLevel::info,
+                  fmt::format("{}: taking the cost model's guess: {}", label(task), error.what()));
+    return {runners.front()->routine, runners.front()->tactic};
+  }
   tactics_timed_ += runners.size();
 
   constexpr double kLost = std::numeric_limits<double>::infinity();
@@ -228,7 +238,7 @@ Choice Tuner::race(const Task& task, const std::vector<const Candidate*>& runner
     const double time = results[i].microseconds.value_or(kLost);
     log(task, runners[i]->tactic,
         time == kLost ? "rejected: " + results[i].failure : fmt::format("{:.2f} us", time));
-    times.push_back(runners[i]->workspace <= search_.workspace_limit ? time : kLost);
+    times.push_back(runners[i]->workspace <= workspace_limit_ ? time : kLost);
   }
   const double best = std::ranges::min(times);
   if (best == kLost && !results.front().microseconds) {

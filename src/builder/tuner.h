@@ -22,8 +22,9 @@ struct Choice {
 class Tuner {
  public:
   /// `known` and `reporter` must outlive the tuner. Callbacks run on the thread that calls `run`.
+  /// `room` is what the memory budget leaves for a workspace.
   Tuner(backend::Backend& backend, backend::SearchOptions search, TunePolicy policy,
-        const Tuning& known, const Reporter& reporter);
+        const Tuning& known, const Reporter& reporter, std::size_t room);
 
   /// Returns the number by which to ask for the choice. Equal problems get the same one. The
   /// problem must outlive the tuner, and `source` names it in messages. Unless `timed`, it takes
@@ -35,6 +36,8 @@ class Tuner {
   const Choice& choice(std::size_t number) const { return tasks_[number].choice; }
   /// The records and code of the choices made so far, also after `run` has thrown.
   const Tuning& chosen() const { return chosen_; }
+  /// Whether a lack of memory may have changed a choice, which other builds should then not reuse.
+  bool was_short_of_memory() const { return short_of_memory_; }
   std::size_t tactics_timed() const { return tactics_timed_; }
   std::size_t kernels_compiled() const { return code_.compilations(); }
 
@@ -71,6 +74,7 @@ class Tuner {
 
   backend::Backend& backend_;
   backend::SearchOptions search_;
+  std::size_t workspace_limit_;
   TunePolicy policy_;
   const Tuning& known_;
   const Reporter& reporter_;
@@ -80,6 +84,7 @@ class Tuner {
   std::map<std::string, std::size_t> numbers_;
   Tuning chosen_;
   std::size_t tactics_timed_ = 0;
+  bool short_of_memory_ = false;
 };
 
 }  // namespace burnish::builder

@@ -2,13 +2,25 @@
 
 #include <cstddef>
 
+#include "builder/portable_model.h"
 #include "core/reporter.h"
 #include "runtime/module.h"
 
 namespace burnish::builder {
 
-/// Puts each weight on the device in the form that its routine reads, one tensor at a time, and
-/// points the layers at it. The programs then let go of their weights. Returns the bytes used.
-std::size_t upload_weights(runtime::Module& module, const Reporter& reporter);
+struct WeightBytes {
+  std::size_t own = 0;
+  std::size_t borrowed = 0;
+};
+
+/// What `upload_weights` will need, without reading any weight. Every step must have a layer.
+WeightBytes weigh(runtime::Module& module, bool borrow);
+
+/// Puts each weight on the device in the form that its routine reads, one tensor at a time and in
+/// at most `room` bytes, and points the layers at it. The programs then let go of their weights.
+/// With `borrow`, a lent weight that has that form already stays where it is. Without it, the
+/// model's sections no longer read any lent memory afterwards.
+WeightBytes upload_weights(runtime::Module& module, const PortableModel& model, bool borrow,
+                           std::size_t room, const Reporter& reporter);
 
 }  // namespace burnish::builder

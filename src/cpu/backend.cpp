@@ -8,6 +8,7 @@
 #include "core/fail.h"
 #include "core/tensor.h"
 #include "cpu/direct.h"
+#include "cpu/free_memory.h"
 #include "cpu/routine.h"
 
 namespace burnish::cpu {
@@ -91,6 +92,7 @@ class Backend final : public backend::Backend {
   kernel::Target target() const override { return {.vector_operands = false}; }
 
   std::shared_ptr<void> allocate(size_t bytes) override { return allocate_host(bytes); }
+  size_t free_memory() override { return free_host_memory(); }
   std::shared_ptr<void> allocate_pinned(size_t bytes) override { return allocate_host(bytes); }
   void copy(const TensorView& source, const TensorView& target,
             backend::Stream /*stream*/) override {

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "backend/reversible_packing.h"
+#include "core/strides.h"
 #include "cpu/machine.h"
 #include "cpu/panels.h"
 #include "cpu/routine.h"
@@ -46,6 +48,25 @@ struct RightOperand {
     panels.pack(part, piece % panels.count(), packed + batch * panels.elements());
   }
 
+  /// Puts the packed elements back where `pack` read them, among those of `target`.
+  void unpack(const float* packed, const Tensor& target) const {
+    for (int64_t piece = 0; piece < pieces(); ++piece) {
+      const int64_t batch = piece / panels.count();
+      const int64_t panel = piece % panels.count();
+      const int64_t width = panels.width(panel);
+      const Shape shape{panels.taps, panels.depth, panels.used_width(panel)};
+      const Tensor values = Tensor(DType::float32, {panels.taps, panels.depth, width},
+                                   packed + batch * panels.elements() + panels.start(panel), {})
+                                .converted(target.dtype());
+      const int64_t start =
+          matrix.offset + batch * batch_stride + panels.first_column(panel) * matrix.column_stride;
+      copy_elements(
+          strided_view(values, shape, dense_strides(values.shape())),
+          strided_view(target, shape,
+                       {matrix.tap_stride, matrix.depth_stride, matrix.column_stride}, start));
+    }
+  }
+
   Panels panels;
   Matrix matrix;
   int64_t batch_stride;
@@ -76,7 +97,7 @@ std::vector<Slab> cut_into_slabs(int64_t taps, int64_t depth) {
   return slabs;
 }
 
-class ProductRoutine final : public Routine {
+class ProductRoutine final : public Routine, public backend::ReversiblePacking {
  public:
   ProductRoutine(const kernel::Problem& problem, const Simd& simd)
       : product(*problem.product()),
@@ -102,6 +123,20 @@ class ProductRoutine final : public Routine {
     for (int64_t piece = 0; piece < b.pieces(); ++piece)
       b.pack(weight.data(), piece, packed.data<float>());
     return packed;
+  }
+
+  Unpack unpacker(int /*slot*/, const ir::Weight& weight) const override {
+    const RightOperand b(product, {}, *epilogue.simd);
+    const Shape shape{b.batches, b.panels.columns, b.panels.depth, b.panels.taps};
+    if (element_count(shape) != element_count(weight.shape) ||
+        !is_permuted_dense(shape, evaluate(product.b.strides, {}))) {
+      return {};
+    }
+    return [b, dtype = weight.dtype, whole = weight.shape](const void* packed) {
+      Tensor values(dtype, whole);
+      b.unpack(static_cast<const float*>(packed), values);
+      return values;
+    };
   }
 
   /// The operands that have to be converted for each run.

@@ -44,8 +44,11 @@ class EventStopwatch final : public backend::Stopwatch {
 
 class CudaBackend final : public backend::Backend {
  public:
-  explicit CudaBackend(int device)
-      : gpu_(device), support_(gpu_), rivals_{create_cublas(gpu_), create_cudnn(gpu_)} {}
+  CudaBackend(int device, size_t tuning_bytes)
+      : gpu_(device),
+        tuning_bytes_(tuning_bytes),
+        support_(gpu_),
+        rivals_{create_cublas(gpu_), create_cudnn(gpu_)} {}
 
   Device device() const override { return Device::cuda(gpu_.index); }
   std::string fingerprint() const override {
@@ -58,6 +61,11 @@ class CudaBackend final : public backend::Backend {
   std::shared_ptr<void> allocate(size_t bytes) override {
     const ContextScope scope(gpu_.context);
     return gpu_.allocate(bytes);
+  }
+
+  size_t free_memory() override {
+    const ContextScope scope(gpu_.context);
+    return free_device_memory();
   }
 
   std::shared_ptr<void> allocate_pinned(size_t bytes) override {
@@ -163,7 +171,7 @@ class CudaBackend final : public backend::Backend {
       std::span<const backend::Routine* const> routines) override {
     const std::scoped_lock lock(tuning_);
     const ContextScope scope(gpu_.context);
-    if (!bench_) bench_ = std::make_unique<TestBench>(gpu_, support_);
+    if (!bench_) bench_ = std::make_unique<TestBench>(gpu_, support_, tuning_bytes_);
     return bench_->measure(problem, sizes, routines);
   }
 
@@ -180,11 +188,22 @@ class CudaBackend final : public backend::Backend {
 
  private:
   Gpu gpu_;
+  size_t tuning_bytes_;
   SupportKernels support_;
   std::array<std::unique_ptr<Rival>, 2> rivals_;
   std::mutex tuning_;
   std::unique_ptr<TestBench> bench_;
 };
+
+void require_device(int device) {
+  const Census census = take_census();
+  if (census.devices == 0)
+    fail<DeviceError>("no CUDA GPU is available: {}; or use the device \"cpu\"", census.reason);
+  if (device < 0 || device >= census.devices) {
+    fail<DeviceError>("there is no cuda:{}; this machine has cuda:0 to cuda:{}", device,
+                      census.devices - 1);
+  }
+}
 
 }  // namespace
 
@@ -203,15 +222,24 @@ Census take_census() {
   return census;
 }
 
-std::shared_ptr<backend::Backend> create_backend(int device) {
-  const Census census = take_census();
-  if (census.devices == 0)
-    fail<DeviceError>("no CUDA GPU is available: {}; or use the device \"cpu\"", census.reason);
-  if (device < 0 || device >= census.devices) {
-    fail<DeviceError>("there is no cuda:{}; this machine has cuda:0 to cuda:{}", device,
-                      census.devices - 1);
-  }
-  return std::make_shared<CudaBackend>(device);
+std::shared_ptr<backend::Backend> create_backend(int device, size_t tuning_bytes) {
+  require_device(device);
+  return std::make_shared<CudaBackend>(device, tuning_bytes);
+}
+
+void wait_for_device(int device) {
+  require_device(device);
+  const ContextScope scope(Gpu(device).context);
+  check(driver().cuCtxSynchronize(), "waiting for the GPU");
+}
+
+void download(const TensorView& source, const TensorView& target) {
+  const size_t bytes = element_count(source.shape) * size_of(source.dtype);
+  const ContextScope scope(Gpu(source.device.index).context);
+  check(driver().cuMemcpyAsync(device_address(target.data), device_address(source.data), bytes,
+                               nullptr),
+        "reading a weight");
+  check(driver().cuStreamSynchronize(nullptr), "reading a weight");
 }
 
 }  // namespace burnish::cuda

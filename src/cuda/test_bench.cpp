@@ -1,6 +1,7 @@
 #include "cuda/test_bench.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "core/fail.h"
 #include "core/tensor.h"
@@ -25,15 +26,28 @@ double tolerance(const Problem& problem) {
 
 }  // namespace
 
-TestBench::TestBench(Gpu gpu, SupportKernels& support)
+size_t free_device_memory() {
+  size_t free = 0;
+  size_t total = 0;
+  check(driver().cuMemGetInfo(&free, &total), "asking how much memory is free");
+  return free;
+}
+
+TestBench::TestBench(Gpu gpu, SupportKernels& support, size_t limit)
     : gpu_(std::move(gpu)),
       support_(support),
       stream_(gpu_.create_stream()),
       start_(gpu_.create_event()),
       end_(gpu_.create_event()),
-      zeros_(gpu_.allocate(2 * gpu_.l2_bytes)) {
-  check(driver().cuMemsetD8Async(device_address(zeros_.get()), 0, 2 * gpu_.l2_bytes, stream_.get()),
+      limit_(limit == 0 ? std::numeric_limits<size_t>::max() : limit),
+      zero_bytes_(aligned(std::clamp<size_t>(limit_ / 4, 1, 2 * gpu_.l2_bytes))),
+      zeros_(gpu_.allocate(zero_bytes_)) {
+  check(driver().cuMemsetD8Async(device_address(zeros_.get()), 0, zero_bytes_, stream_.get()),
         "preparing to tune");
+}
+
+size_t TestBench::room() const {
+  return std::min(limit_ - std::min(limit_, zero_bytes_), capacity_ + free_device_memory());
 }
 
 char* TestBench::reserve(size_t bytes) {
@@ -48,7 +62,7 @@ char* TestBench::reserve(size_t bytes) {
 
 double TestBench::time(LaunchList& list) {
   // The eviction also keeps the GPU busy while the graph is being launched.
-  support_.evict(zeros_.get(), 2 * gpu_.l2_bytes, stream_.get());
+  support_.evict(zeros_.get(), zero_bytes_, stream_.get());
   check(driver().cuEventRecord(start_.get(), stream_.get()), "timing a tactic");
   list.run({}, stream_.get());
   check(driver().cuEventRecord(end_.get(), stream_.get()), "timing a tactic");
@@ -64,29 +78,40 @@ std::vector<backend::Measurement> TestBench::measure(
   // Small layers repeat more, to drown the cost of the launch. Each repeat has weights of its own.
   const size_t repeats =
       std::clamp<size_t>((size_t{256} << 20U) / std::max<size_t>(total, 1), 3, 16);
-  const auto copies = [&](size_t slot) {
-    return problem.slots[slot].role == kernel::Role::weight && bytes[slot] < gpu_.l2_bytes ? repeats
-                                                                                           : 1;
-  };
-  size_t workspace = 0;
-  for (const backend::Routine* routine : routines)
-    workspace = std::max(workspace, aligned(routine->workspace(sizes)));
   const int written = problem.written_slot();
-  size_t needed = workspace + bytes[written];
-  for (size_t slot = 0; slot < bytes.size(); ++slot) needed += bytes[slot] * copies(slot);
+  const size_t available = room();
+  const size_t operands = total + bytes[written];
+  const auto fits = [&](const backend::Routine* routine) {
+    return operands + aligned(routine->workspace(sizes)) <= available;
+  };
+  if (!fits(routines.front())) {
+    fail<OutOfMemoryError>("timing it takes {} KiB, and {} KiB are left", operands >> 10U,
+                           available >> 10U);
+  }
+  size_t workspace = 0;
+  for (const backend::Routine* routine : routines) {
+    if (fits(routine)) workspace = std::max(workspace, aligned(routine->workspace(sizes)));
+  }
+  size_t needed = operands + workspace;
+  std::vector<size_t> copies(bytes.size(), 1);
+  for (size_t slot = 0; slot < bytes.size(); ++slot) {
+    if (problem.slots[slot].role != kernel::Role::weight || bytes[slot] >= gpu_.l2_bytes) continue;
+    copies[slot] = std::min(repeats, 1 + (available - needed) / std::max<size_t>(bytes[slot], 1));
+    needed += (copies[slot] - 1) * bytes[slot];
+  }
 
   char* const scratch = reserve(needed);
   char* const expected = scratch + workspace;
   char* next = expected + bytes[written];
   std::vector<backend::Call> calls(repeats,
                                    {nullptr, {}, std::vector<int>(bytes.size(), -1), scratch});
-  for (size_t slot = 0; slot < bytes.size(); next += bytes[slot] * copies(slot), ++slot) {
+  for (size_t slot = 0; slot < bytes.size(); next += bytes[slot] * copies[slot], ++slot) {
     const DType dtype = problem.slots[slot].dtype;
     support_.fill_random(next, dtype,
-                         static_cast<int64_t>(bytes[slot] * copies(slot) / size_of(dtype)),
+                         static_cast<int64_t>(bytes[slot] * copies[slot] / size_of(dtype)),
                          static_cast<int64_t>(slot), stream_.get());
     for (size_t i = 0; i < repeats; ++i)
-      calls[i].pointers.push_back(next + i % copies(slot) * bytes[slot]);
+      calls[i].pointers.push_back(next + i % copies[slot] * bytes[slot]);
   }
   void* const result = calls[0].pointers[written];
   const kernel::Slot& output = problem.slots[written];
@@ -96,6 +121,7 @@ std::vector<backend::Measurement> TestBench::measure(
   for (size_t i = 0; i < routines.size(); ++i) {
     for (backend::Call& call : calls) call.routine = routines[i];
     try {
+      if (!fits(routines[i])) fail<OutOfMemoryError>("its workspace does not fit the memory left");
       // All ones is a NaN in every float type, so an element that is left unwritten shows.
       check(driver().cuMemsetD8Async(device_address(result), 0xFF, bytes[written], stream_.get()),
             "checking a tactic");

@@ -5,6 +5,7 @@
 
 #include "core/tensor.h"
 #include "ir/evaluate.h"
+#include "ir/origin.h"
 #include "ir/sizes.h"
 
 namespace burnish::ir {
@@ -33,14 +34,11 @@ std::optional<Value> fold_numbers(Builder& builder, const Op& op, const Type& ty
                                   const Values& operands) {
   std::vector<WeightRef> weights;
   int64_t operand_size = 0;
-  int steps = 1;
   for (const Value operand : operands) {
     const auto* constant = operand.node().as<Constant>();
     if (constant == nullptr) return std::nullopt;
     weights.push_back(constant->weight);
     operand_size += element_count(constant->weight->shape);
-    steps = std::max(steps, constant->weight->steps + 1) +
-            (holds<Concat>(op) || weights.size() == 1 ? 0 : constant->weight->steps);
   }
   bool symbolic = false;
   map_dims(op, [&](Dim dim) {
@@ -48,19 +46,16 @@ std::optional<Value> fold_numbers(Builder& builder, const Op& op, const Type& ty
     return dim;
   });
   if (symbolic) return std::nullopt;
-  Shape shape = evaluate(type.shape, {});
-  const int64_t size = element_count(shape);
+  const int64_t size = element_count(evaluate(type.shape, {}));
   if (!worth_folding(op, size, operand_size)) return std::nullopt;
 
-  auto recipe = [op, type, weights] {
-    std::vector<Tensor> tensors;
-    for (const WeightRef& weight : weights) tensors.push_back(weight->load());
-    return evaluate(op, type, tensors);
-  };
+  const WeightRef result = folded_weight(op, weights);
   const bool free = holds<Reshape>(op) && weights[0]->resident;
-  const bool cheap = size <= kSmall && operand_size <= 4 * kSmall;
-  if (free || cheap || steps > kLongestRecipe) return builder.constant(recipe());
-  return builder.constant(lazy_weight(type.dtype, std::move(shape), std::move(recipe), steps));
+  // A view of a weight that is not at hand stays one, so that it can be read where it lies.
+  const bool stays_view = origin_as<Origin::View>(*result) != nullptr && !weights[0]->resident &&
+                          size > kLargestSmallWeight;
+  const bool cheap = size <= kSmall && operand_size <= 4 * kSmall && !stays_view;
+  return builder.constant(free || cheap || result->steps > kLongestRecipe ? kept(result) : result);
 }
 
 /// 1 if a < b, and else 0.

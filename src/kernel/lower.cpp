@@ -6,7 +6,7 @@
 
 #include "core/fail.h"
 #include "core/tensor.h"
-#include "ir/evaluate.h"
+#include "ir/origin.h"
 #include "kernel/fusion.h"
 #include "kernel/index_map.h"
 #include "kernel/layout.h"
@@ -30,11 +30,7 @@ Dims axis_variables(const char* prefix, const Dims& shape) {
 ir::WeightRef reordered(const ir::WeightRef& weight, const Shape& order) {
   Shape moving = order;
   std::erase_if(moving, [&](int64_t axis) { return weight->shape[axis] == 1; });
-  if (std::ranges::is_sorted(moving)) return weight;
-  const ir::Transpose op{order};
-  const ir::Type type = infer_type(op, {{weight->dtype, ir::to_dims(weight->shape)}});
-  return ir::lazy_weight(type.dtype, evaluate(type.shape, {}),
-                         [=] { return ir::evaluate(op, type, {weight->load()}); });
+  return std::ranges::is_sorted(moving) ? weight : ir::transposed(weight, order);
 }
 
 class Assembler {

@@ -7,6 +7,7 @@
 #include "core/tensor.h"
 #include "core/text.h"
 #include "ir/functions.h"
+#include "ir/origin.h"
 #include "ir/rewrite.h"
 #include "passes/constants.h"
 #include "passes/passes.h"
@@ -211,7 +212,7 @@ class Assigner {
 
   double magnitude(const Weight& weight) {
     const auto [entry, fresh] = magnitudes_.try_emplace(&weight);
-    if (fresh) entry->second = largest_magnitude(weight.load());
+    if (fresh) entry->second = largest_magnitude(load_unordered(weight));
     return entry->second;
   }
 
@@ -225,7 +226,7 @@ class Assigner {
   }
 
   bool survives(const Weight& weight, DType dtype) {
-    if (weight.dtype == dtype || !is_half(dtype)) return true;
+    if (weight.dtype == dtype || weight.dtype == DType::float16 || !is_half(dtype)) return true;
     const double largest = magnitude(weight);
     const bool vanishes = dtype == DType::float16 && largest > 0 && largest < kLeastNormalHalf;
     return fits(largest, dtype) && !vanishes;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/tensor.h"
 #include "ir/builder.h"
 
 namespace burnish::passes {
@@ -30,6 +31,11 @@ WeightRef layer_weights(const Graph& graph, const Node& anchor) {
   const Node& weights = graph.operand(anchor, 1);
   if (!weights.is<Constant>() || (anchor.is<MatMul>() && weights.type.rank() != 2)) return nullptr;
   return weights.as<Constant>()->weight;
+}
+
+bool is_large(const Weight& weight) {
+  constexpr int64_t kLargestCopied = int64_t{1} << 14U;
+  return element_count(weight.shape) > kLargestCopied;
 }
 
 ChannelAxes channel_axes(const Node& anchor) {

@@ -21,6 +21,9 @@ std::optional<ScalarOperand> scalar_operand(const ir::Graph& graph, const ir::No
 /// For an ordinary convolution or a product with a constant matrix: the weights.
 ir::WeightRef layer_weights(const ir::Graph& graph, const ir::Node& anchor);
 
+/// Whether a changed copy of it would be a burden to an engine that borrows its weights.
+bool is_large(const ir::Weight& weight);
+
 /// Where such a layer's output channels lie.
 struct ChannelAxes {
   int64_t result = 0;

@@ -2,6 +2,7 @@
 #include <map>
 
 #include "ir/functions.h"
+#include "ir/origin.h"
 #include "ir/rewrite.h"
 #include "passes/constants.h"
 #include "passes/passes.h"
@@ -40,11 +41,12 @@ std::optional<Link> next_link(const Graph& graph, const Uses& uses, NodeId id, c
 }
 
 /// By last node. A layer with only a bias has nothing to fold.
-std::map<NodeId, Chain> find_chains(const Graph& graph) {
+std::map<NodeId, Chain> find_chains(const Graph& graph, bool spare_large) {
   const Uses uses(graph);
   std::map<NodeId, Chain> chains;
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
-    if (!layer_weights(graph, graph[id])) continue;
+    const WeightRef weights = layer_weights(graph, graph[id]);
+    if (!weights || (spare_large && graph[id].is<MatMul>() && is_large(*weights))) continue;
     Chain chain{id, {}};
     NodeId last = id;
     while (const std::optional<Link> link = next_link(graph, uses, last, graph[id])) {
@@ -66,8 +68,8 @@ bool can_scale(const Weight& weights, const Tensor& scale) {
       largest < kLeastScale) {
     return false;
   }
-  return weights.dtype != DType::float16 ||
-         fits(largest * largest_magnitude(weights.load()), weights.dtype);
+  return weights.dtype != DType::float16 || largest <= 1 ||
+         fits(largest * largest_magnitude(load_unordered(weights)), weights.dtype);
 }
 
 std::optional<Value> fold_chain(Rewriter& rewriter, const Chain& chain) {
@@ -104,8 +106,8 @@ std::optional<Value> fold_chain(Rewriter& rewriter, const Chain& chain) {
 
 }  // namespace
 
-Graph fold_batch_norms(Graph graph) {
-  const std::map<NodeId, Chain> chains = find_chains(graph);
+Graph fold_batch_norms(Graph graph, bool spare_large) {
+  const std::map<NodeId, Chain> chains = find_chains(graph, spare_large);
   if (chains.empty()) return graph;
   return Rewriter::run(graph, [&](Rewriter& rewriter, NodeId id) {
     const auto found = chains.find(id);

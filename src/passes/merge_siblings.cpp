@@ -61,12 +61,13 @@ std::optional<Chain> find_chain(const Graph& graph, const Uses& uses, NodeId id)
   return chain;
 }
 
-std::vector<std::vector<Chain>> find_families(const Graph& graph) {
+std::vector<std::vector<Chain>> find_families(const Graph& graph, bool spare_large) {
   using Kinship = std::tuple<NodeId, std::string_view, Attributes, std::optional<Fn>>;
   const Uses uses(graph);
   std::map<Kinship, std::vector<Chain>> by_kinship;
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
-    if (std::optional<Chain> chain = find_chain(graph, uses, id)) {
+    std::optional<Chain> chain = find_chain(graph, uses, id);
+    if (chain && !(spare_large && is_large(*chain->weights))) {
       const Op& op = graph[id].op;
       const Kinship kinship{graph[id].inputs[0], name_of(op), attributes_of(op), chain->activation};
       by_kinship[kinship].push_back(*std::move(chain));
@@ -110,8 +111,8 @@ struct Share {
 
 }  // namespace
 
-Graph merge_siblings(Graph graph) {
-  const std::vector<std::vector<Chain>> families = find_families(graph);
+Graph merge_siblings(Graph graph, bool spare_large) {
+  const std::vector<std::vector<Chain>> families = find_families(graph, spare_large);
   std::map<NodeId, Share> shares;
   for (const std::vector<Chain>& family : families) {
     int64_t start = 0;

@@ -25,7 +25,8 @@ ir::Graph recognize_norms(ir::Graph graph);
 ir::Graph recognize_attention(ir::Graph graph);
 
 /// Folds a per-channel scale and shift, such as a batch norm, into the weights and bias before it.
-ir::Graph fold_batch_norms(ir::Graph graph);
+/// With `spare_large`, a large matrix stays as it is.
+ir::Graph fold_batch_norms(ir::Graph graph, bool spare_large);
 
 struct PrecisionPolicy {
   Precision precision = Precision::model;
@@ -37,6 +38,7 @@ ir::Graph assign_precision(ir::Graph graph, const PrecisionPolicy& policy,
                            const Reporter& reporter);
 
 /// Merges convolutions or matrix products that share an input into one wider one, and slices it.
-ir::Graph merge_siblings(ir::Graph graph);
+/// With `spare_large`, layers with large weights stay apart.
+ir::Graph merge_siblings(ir::Graph graph, bool spare_large);
 
 }  // namespace burnish::passes

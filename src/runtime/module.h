@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <limits>
 #include <memory>
 #include <string>
 #include <vector>
@@ -57,6 +58,8 @@ struct Module {
   std::vector<ir::Constraint> constraints;
   std::vector<Variant> variants;
   std::vector<std::shared_ptr<void>> weight_memory;
+  /// What the memory budget leaves for a context.
+  std::size_t context_budget = std::numeric_limits<std::size_t>::max();
   /// How many nonces all of its sessions have drawn.
   std::shared_ptr<std::atomic<int64_t>> nonces = std::make_shared<std::atomic<int64_t>>();
 };

@@ -53,6 +53,13 @@ Reservation reserve_for_profiles(const Module& module) {
             [&] { return element_count(evaluate(type.shape, largest)) * size_of(type.dtype); });
     }
   }
+  size_t room = module.context_budget;
+  const auto charge = [&](size_t& bytes) {
+    if (bytes > room) bytes = 0;
+    room -= bytes;
+  };
+  charge(reservation.arena);
+  for (size_t& bytes : reservation.staging) charge(bytes);
   return reservation;
 }
 

@@ -7,6 +7,9 @@
 namespace burnish::passes {
 namespace {
 
+ir::Graph fold_all(const ir::Graph& given) { return fold_batch_norms(given, false); }
+ir::Graph merge_all(const ir::Graph& given) { return merge_siblings(given, false); }
+
 const std::string kWindow = " size=[3] step=[1] dilation=[1] before=[1] after=[1]";
 
 const std::string kConv = R"(
@@ -24,11 +27,11 @@ const std::string kBatchNorm = kConv + R"(
     return y)";
 
 TEST(FoldBatchNorms, LeavesAConvolutionAndOneBias) {
-  EXPECT_EQ(after(fold_batch_norms, kBatchNorm), graph(kConv + "\nreturn biased"));
+  EXPECT_EQ(after(fold_all, kBatchNorm), graph(kConv + "\nreturn biased"));
 }
 
 TEST(FoldBatchNorms, ScalesTheColumnsOfAMatrix) {
-  EXPECT_EQ(after(fold_batch_norms, R"(
+  EXPECT_EQ(after(fold_all, R"(
     x = input f32[n,2]
     w = constant f32[2,2] values=[1,2,3,4]
     mean = constant f32[1,2] values=[1,3]
@@ -48,15 +51,14 @@ TEST(FoldBatchNorms, ScalesTheColumnsOfAMatrix) {
 
 TEST(FoldBatchNorms, AResultThatIsReadElsewhereKeepsItsValues) {
   for (const std::string name : {"conv", "biased"}) {
-    EXPECT_TRUE(keeps(fold_batch_norms, with(kBatchNorm, "return y", "return y " + name)));
-    EXPECT_TRUE(
-        keeps(fold_batch_norms, with(kBatchNorm, "return y", "z = add y " + name + "\nreturn z")));
+    EXPECT_TRUE(keeps(fold_all, with(kBatchNorm, "return y", "return y " + name)));
+    EXPECT_TRUE(keeps(fold_all, with(kBatchNorm, "return y", "z = add y " + name + "\nreturn z")));
   }
 }
 
 TEST(FoldBatchNorms, LeavesWhatIsNotAScalePerChannel) {
   const auto keeps_with = [](std::string_view from, std::string_view to) {
-    return keeps(fold_batch_norms, with(kBatchNorm, from, to));
+    return keeps(fold_all, with(kBatchNorm, from, to));
   };
   EXPECT_TRUE(keeps_with("scaled = mul biased", "active = relu biased\nscaled = mul active"));
   EXPECT_TRUE(keeps_with("scale = constant f32[1,10,1]", "scale = constant f32[1,1,10]"));
@@ -73,13 +75,13 @@ TEST(FoldBatchNorms, KeepsWeightsWithinTheirRange) {
     product = matmul x w
     y = mul product scale
     return y)";
-  EXPECT_TRUE(keeps(fold_batch_norms, text));
-  EXPECT_TRUE(keeps(fold_batch_norms, with(text, "[2,400]", "[2,inf]")));
-  EXPECT_TRUE(keeps(fold_batch_norms, with(text, "[2,400]", "[1e-6,2e-6]")));
+  EXPECT_TRUE(keeps(fold_all, text));
+  EXPECT_TRUE(keeps(fold_all, with(text, "[2,400]", "[2,inf]")));
+  EXPECT_TRUE(keeps(fold_all, with(text, "[2,400]", "[1e-6,2e-6]")));
 }
 
 TEST(MergeSiblings, ProjectionsBecomeOneProductAndSlices) {
-  EXPECT_EQ(after(merge_siblings, R"(
+  EXPECT_EQ(after(merge_all, R"(
     x = input f32[b,n,5]
     wq = constant f32[5,16]
     bq = constant f32[1,1,16]
@@ -115,7 +117,7 @@ const std::string kBranches = R"(
     return a b)";
 
 TEST(MergeSiblings, ConvolutionsShareTheirActivation) {
-  EXPECT_EQ(after(merge_siblings, kBranches), graph(R"(
+  EXPECT_EQ(after(merge_all, kBranches), graph(R"(
     x = input f32[n,4,6]
     w = constant f32[24,4,3]
     conv = conv x w)" + kWindow + R"(
@@ -127,7 +129,7 @@ TEST(MergeSiblings, ConvolutionsShareTheirActivation) {
 
 TEST(MergeSiblings, LayersThatDifferStayApart) {
   const auto keeps_with = [](std::string_view from, std::string_view to) {
-    return keeps(merge_siblings, with(kBranches, from, to));
+    return keeps(merge_all, with(kBranches, from, to));
   };
   EXPECT_TRUE(keeps_with("relu cb", "tanh cb"));
   EXPECT_TRUE(keeps_with("before=[1] after=[1]", "before=[2] after=[0]"));
@@ -139,12 +141,12 @@ TEST(MergeSiblings, LayersThatDifferStayApart) {
 TEST(MergeSiblings, GroupedConvolutionsStayApart) {
   const std::string halved = with(with(kBranches, "[8,4,3]", "[8,2,3]"), "[16,4,3]", "[16,2,3]");
   EXPECT_TRUE(
-      keeps(merge_siblings, with(with(halved, "x wa", "x wa groups=2"), "x wb", "x wb groups=2")));
+      keeps(merge_all, with(with(halved, "x wa", "x wa groups=2"), "x wb", "x wb groups=2")));
 }
 
 TEST(MergeSiblings, ALayerKeepsItsRawResultAndItsEpilogue) {
-  EXPECT_TRUE(keeps(merge_siblings, with(kBranches, "return a b", "return a b cb")));
-  EXPECT_TRUE(keeps(merge_siblings, with(kBranches, "return a b", "c = mul b b\nreturn a c")));
+  EXPECT_TRUE(keeps(merge_all, with(kBranches, "return a b", "return a b cb")));
+  EXPECT_TRUE(keeps(merge_all, with(kBranches, "return a b", "c = mul b b\nreturn a c")));
 }
 
 }  // namespace
