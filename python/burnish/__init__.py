@@ -29,6 +29,7 @@ from burnish._records import (
 
 if TYPE_CHECKING:
     from burnish._speedster import load_model as load_model
+    from burnish._speedster import optimization_report as optimization_report
     from burnish._speedster import optimize_model as optimize_model
     from burnish._speedster import save_model as save_model
     from burnish._torch.api import compile as compile  # noqa: A004
@@ -41,6 +42,7 @@ _LAZY = {
     "Input": "_torch.inputs",
     "compile": "_torch.api",
     "load_model": "_speedster",
+    "optimization_report": "_speedster",
     "optimize_model": "_speedster",
     "save_model": "_speedster",
 }

@@ -1,0 +1,84 @@
+"""Optimizes a torch module, which may be a Hugging Face model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.export import Dim
+
+from burnish._errors import InputError
+from burnish._speedster import axes
+from burnish._speedster.axes import Axes, Axis
+from burnish._speedster.request import Outcome, Request
+from burnish._speedster.samples import Sample
+from burnish._speedster.search import search
+from burnish._speedster.tensors import is_instance
+from burnish._speedster.torch_subject import Builder, TorchSubject
+from burnish._torch.capture import CaptureError, capture
+from burnish._torch.compiler import build_module, compile_module
+from burnish._torch.inputs import resized
+from burnish._torch.options import CompileOptions
+from burnish._torch.originals import owner_of
+
+
+def is_huggingface(model: object) -> bool:
+    return is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def _dims(value: Any, remaining: Iterator[dict[int, Axis]]) -> Any:
+    if isinstance(value, Tensor):
+        return {i: Dim.DYNAMIC(min=axis.min, max=axis.max) for i, axis in next(remaining).items()}
+    if isinstance(value, Mapping):
+        return {key: _dims(item, remaining) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = tuple(_dims(item, remaining) for item in value)
+        return items if any(item is not None for item in items) else None
+    return None
+
+
+def traced_call(example: Sample, varying: Axes) -> tuple[Sample, Any]:
+    """The example at the sizes to tune for, and its `dynamic_shapes` for torch.export."""
+    if not any(varying):
+        return example, None
+    remaining = iter(varying)
+
+    def at_tuned_size(tensor: Tensor) -> Tensor:
+        own = next(remaining)
+        shape = (own[i].opt if i in own else size for i, size in enumerate(tensor.shape))
+        return resized(tensor, tuple(shape))
+
+    return example.mapped(at_tuned_size), _dims(example.args or example.kwargs, iter(varying))
+
+
+def capture_module(varying: Axes, module: nn.Module, example: Sample) -> Builder:
+    call, dims = traced_call(example, varying)
+    if is_huggingface(module):
+        from burnish._torch import huggingface
+
+        quiet = CompileOptions(progress=False)
+        return huggingface.capture_model(module, call.args, call.kwargs, quiet, dims).build
+    try:
+        return partial(build_module, capture(module, call.args, call.kwargs, dims))
+    except CaptureError:
+        # This compiles those of its submodules that can be captured.
+        return lambda options: compile_module(module, call.args, call.kwargs, options, dims)
+
+
+def optimize_module(model: nn.Module, request: Request) -> Outcome:
+    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+    if hasattr(model, "_stored_kind"):
+        raise InputError("this model is optimized already; pass the original")
+    owner_of(model)  # It refuses TorchScript.
+    data = request.samples()
+    varying = axes.resolve(request.dynamic_info, data)
+    if is_huggingface(model) and request.dynamic_info is None:
+        varying = []  # Its batch and length vary by default.
+    capturer = partial(capture_module, varying)
+    subject = TorchSubject(type(model).__name__, model, data.example, capturer, request.settings)
+    engine, comparison = search(subject, data, request.settings)
+    if engine is None:
+        return Outcome(subject.unoptimized(), (comparison,), (), data.example, varying)
+    return Outcome(engine, (comparison,))

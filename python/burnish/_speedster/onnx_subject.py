@@ -1,0 +1,122 @@
+"""An ONNX file under optimization. It needs no PyTorch."""
+
+from __future__ import annotations
+
+import pathlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from burnish._build import build
+from burnish._errors import InputError, OutOfMemoryError
+from burnish._records import ShapeRange
+from burnish._speedster import precisions, tensors
+from burnish._speedster.axes import Axes, Axis
+from burnish._speedster.onnx_models import EngineModel, RuntimeModel, feeds
+from burnish._speedster.precisions import Precision
+from burnish._speedster.samples import Sample
+from burnish._speedster.search import Built, Model, reason_of
+from burnish._speedster.settings import Settings
+
+_NO_LIMIT = 2**63 - 1
+
+
+class OnnxSubject:
+    original: EngineModel | RuntimeModel
+
+    def __init__(self, path: pathlib.Path, example: Sample, axes: Axes, settings: Settings) -> None:
+        if not path.is_file():
+            raise InputError(f"{path}: there is no such file; pass an ONNX file's path, or a model")
+        self.name = path.name
+        self.notes: list[str] = []
+        self.weight_bytes: int | None = None
+        self.original_fits = True
+        self._path, self._settings = path, settings
+        self.original = self._on_onnx_runtime() or self._on_our_engine()
+        self._inputs = feeds(self.original.input_names, example.args, example.kwargs)
+        self._shapes = self._profile(axes)
+        self.precision = self._own_precision()
+
+    def _on_onnx_runtime(self) -> RuntimeModel | None:
+        device = self._settings.device
+        try:
+            model = RuntimeModel(self._path, device, self._settings.build.get("threads", 0))
+        except Exception as error:
+            cause = "is not installed" if isinstance(error, ImportError) else "cannot load the file"
+            detail = "" if isinstance(error, ImportError) else f" ({reason_of(error)})"
+            self.notes.append(
+                f"ONNX Runtime {cause}{detail}, so the original is Burnish's own FP32 engine."
+            )
+            return None
+        self.backend = f"ONNX Runtime on {model.device}"
+        self.original_fits = model.device == device
+        return model
+
+    def _on_our_engine(self) -> EngineModel:
+        options = {**self._settings.build, "layer_precisions": None}
+        try:
+            engine = build(self._path, device=self._settings.device, precision="fp32", **options)
+        except OutOfMemoryError as error:
+            if self._settings.device == "cpu":
+                raise
+            self.notes.append(f"The original was measured on the CPU: {reason_of(error)}")
+            self.original_fits = False
+            engine = build(self._path, device="cpu", precision="fp32", optimization_level=0)
+        self.backend = f"Burnish FP32 on {engine.device}"
+        return EngineModel(engine)
+
+    def _profile(self, axes: Axes) -> dict[str, ShapeRange]:
+        """What varies in the file stays free, and is tuned at the example's size."""
+        if len(axes) != len(self._inputs) or not all(map(tensors.is_tensor, self._inputs.values())):
+            raise InputError("each input of an ONNX model must be one array")
+        in_file = self.original.varying_axes()
+        profile = {}
+        for (name, tensor), asked in zip(self._inputs.items(), axes, strict=True):
+            varies = in_file[name] or [True] * tensor.ndim
+            if len(varies) != tensor.ndim:
+                raise InputError(
+                    f'the input "{name}" of {self.name} has {len(varies)} axes, but the first '
+                    f"sample's has the shape {tuple(tensor.shape)}"
+                )
+            if fixed := [position for position in asked if not varies[position]]:
+                raise InputError(
+                    f'axis {fixed[0]} of "{name}" is fixed in {self.name}, but varies in '
+                    "dynamic_info or among the samples; export the model with that axis dynamic"
+                )
+            ranges = [
+                asked.get(index) or Axis("", 0 if free else size, size, None if free else size)
+                for index, (size, free) in enumerate(zip(tensor.shape, varies, strict=True))
+            ]
+            profile[name] = ShapeRange(
+                tuple(axis.min for axis in ranges),
+                tuple(axis.opt for axis in ranges),
+                tuple(_NO_LIMIT if axis.max is None else axis.max for axis in ranges),
+            )
+        return profile
+
+    def _own_precision(self) -> Precision:
+        """That of the widest floats among the inputs and outputs."""
+        known = [precisions.BY_DTYPE.get(dtype) for dtype in self.original.dtypes()]
+        return max(filter(None, known), key=lambda each: each.bits, default=precisions.FP32)
+
+    def bind(self, model: Model, sample: Sample) -> Callable[[], Any]:
+        call = sample.mapped(tensors.as_numpy)
+        return lambda: model(*call.args, **call.kwargs)
+
+    def obstacle(self, precision: Precision) -> str | None:
+        """The builder knows the weights before it takes any memory, and refuses at once."""
+        return None
+
+    def build(self, precision: Precision, options: Mapping[str, Any]) -> Built:
+        engine = build(
+            self._path,
+            device=self._settings.device,
+            precision=None if precision is self.precision else precision.name,
+            shapes=self._shapes,
+            **options,
+        )
+        if precision is self.precision:
+            self.weight_bytes = engine.stats.weight_bytes  # The file's size omits external data.
+        return Built(EngineModel(engine), engine.stats.weight_bytes)
+
+    def release_memory(self) -> None:
+        """An engine gives its memory back when it dies."""

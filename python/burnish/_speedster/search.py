@@ -1,0 +1,295 @@
+"""Builds, checks and times one candidate after another, and picks the fastest that passes."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from burnish._errors import Error, InputError, OutOfMemoryError
+from burnish._speedster import precisions, timing
+from burnish._speedster.metrics import NUMERIC_PRECISION, WrongResultError
+from burnish._speedster.precisions import Precision
+from burnish._speedster.report import BURNISH, Candidate, Comparison
+from burnish._speedster.samples import ENOUGH_TO_CHECK, Sample, Samples
+from burnish._speedster.settings import Settings
+from burnish._speedster.tensors import is_instance
+
+Model = Callable[..., Any]
+
+_TIMED_SHAPES = 3
+_CHECK_SECONDS = 20.0
+_THOROUGH_LEVEL = 5
+_MOST_REASON_LINES = 8
+
+_log = logging.getLogger("burnish")
+
+
+@dataclass(frozen=True)
+class Built:
+    """`remark` is what a user should know of an engine that works."""
+
+    model: Model
+    weight_bytes: int
+    remark: str = ""
+
+
+class Subject(Protocol):
+    """A network under optimization. `backend` is what runs its `original`."""
+
+    name: str
+    backend: str
+    precision: Precision
+    weight_bytes: int | None
+    original: Model
+    original_fits: bool
+    notes: list[str]
+
+    def bind(self, model: Model, sample: Sample) -> Callable[[], Any]:
+        """A call of `model` on its own copy of the inputs, which waits for the device."""
+
+    def obstacle(self, precision: Precision) -> str | None:
+        """Why this precision plainly cannot work, even once the last candidate is freed."""
+
+    def build(self, precision: Precision, options: Mapping[str, Any]) -> Built: ...
+
+    def release_memory(self) -> None:
+        """Gives the device whatever the framework has cached."""
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    name: str
+    precision: Precision
+    options: Mapping[str, Any]
+    slow_to_build: bool = False
+
+
+class _StoppedError(Exception):
+    """Carries a fault in the caller's data or callbacks past the handling of a candidate's own."""
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, OutOfMemoryError) or is_instance(error, "torch", "OutOfMemoryError")
+
+
+def reason_of(error: BaseException) -> str:
+    lines = [line.rstrip() for line in str(error).splitlines() if line.strip()]
+    text = "\n".join(lines[:_MOST_REASON_LINES] + ["..."] * (len(lines) > _MOST_REASON_LINES))
+    return (
+        text if isinstance(error, Error | WrongResultError) else f"{type(error).__name__}: {text}"
+    )
+
+
+def _stoppable(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    progress = options.get("progress")
+    if not callable(progress):
+        return options
+
+    def report(*state: object) -> None:
+        try:
+            progress(*state)
+        except Exception as error:
+            raise _StoppedError from error
+
+    return {**options, "progress": report}
+
+
+class _Search:
+    """At most one engine is alive at a time: the last one built, if it passed."""
+
+    def __init__(self, subject: Subject, samples: Samples, settings: Settings) -> None:
+        self._subject, self._settings = subject, settings
+        by_shape = {s.shapes: s for s in (*samples.held_out[::-1], samples.example)}
+        self._timed = [by_shape.pop(samples.example.shapes), *by_shape.values()][:_TIMED_SHAPES]
+        self._checked = samples.held_out
+        self._held_out = len(samples.held_out)
+        self._notes = list(samples.notes)
+        self._tried: list[tuple[_Recipe, Candidate]] = []
+        self._held: tuple[_Recipe, Built] | None = None
+        self._lacked_memory = False
+
+    def _run_original(self, sample: Sample) -> Any:
+        try:
+            return self._subject.bind(self._subject.original, sample)()
+        except Exception as error:
+            kind = OutOfMemoryError if _is_out_of_memory(error) else InputError
+            raise kind(
+                f"the original model fails on a sample of input_data with the shapes "
+                f"{list(sample.shapes)}: {reason_of(error)}"
+            ) from error
+
+    def _latency(self, model: Model) -> float:
+        calls = (self._subject.bind(model, sample) for sample in self._timed)
+        return statistics.fmean(map(timing.median_seconds, calls))
+
+    def _measure_original(self) -> float:
+        subject = self._subject
+        for sample in self._timed:
+            result = self._run_original(sample)
+        try:
+            # A metric that cannot be computed should not cost a build first.
+            self._settings.metric.of_sample(result, result, sample.label)
+        except WrongResultError as error:
+            self._notes.append(f"The original does not pass against itself: {error}.")
+        del result
+        return self._latency(subject.original)
+
+    def _why_skipped(self, recipe: _Recipe) -> str | None:
+        if recipe.precision is not self._subject.precision and self._settings.threshold == 0:
+            return "a metric_drop_ths of 0 allows no lower precision"
+        if recipe.precision.needs_gpu and self._settings.device == "cpu":
+            return "only a GPU has it"
+        if recipe.slow_to_build and self._settings.constrained:
+            return 'slow to build; optimization_time="unconstrained" tries it'
+        return self._subject.obstacle(recipe.precision)
+
+    def _free(self) -> None:
+        if self._tried:
+            self._held = None
+            gc.collect()
+        self._subject.release_memory()
+
+    def _judged(self, row: Candidate, precision: Precision, drop: float) -> Candidate:
+        threshold = self._settings.threshold
+        row = replace(row, metric_drop=drop if math.isfinite(drop) else None)
+        if drop <= threshold:
+            return row
+        unchanged = precision is self._subject.precision
+        if unchanged and self._settings.metric is NUMERIC_PRECISION and drop <= precision.rounding:
+            rounding = f"within the rounding of the model's own precision ({precision.rounding:g})"
+            return replace(row, reason="; ".join(filter(None, [rounding, row.reason])))
+        reason = f"the metric drop of {drop:.3g} is over {threshold:g}"
+        return replace(row, status="rejected", reason=reason)
+
+    def _drop(self, model: Model) -> float:
+        """Each reference is computed again, so that only one sample's outputs are ever held."""
+        scores: list[float] = []
+        deadline = time.perf_counter() + (
+            _CHECK_SECONDS if self._settings.constrained else math.inf
+        )
+        for sample in self._checked:
+            if len(scores) >= ENOUGH_TO_CHECK and time.perf_counter() > deadline:
+                self._checked = self._checked[: len(scores)]
+                break
+            result = self._subject.bind(model, sample)()
+            try:
+                reference = self._run_original(sample)
+                scores.append(self._settings.metric.of_sample(reference, result, sample.label))
+            except InputError as error:
+                raise _StoppedError from error
+            del reference, result
+        return sum(scores) / len(scores)
+
+    def _evaluate(self, recipe: _Recipe) -> Candidate:
+        row = Candidate(BURNISH, recipe.name, "passed")
+        start = time.perf_counter()
+        try:
+            built = self._subject.build(recipe.precision, recipe.options)
+            seconds = time.perf_counter() - start
+            row = replace(
+                row, reason=built.remark, weight_bytes=built.weight_bytes, build_seconds=seconds
+            )
+            row = replace(row, latency=self._latency(built.model))
+            row = self._judged(row, recipe.precision, self._drop(built.model))
+        except _StoppedError:
+            raise
+        except Exception as error:
+            _log.debug("%s did not pass", recipe.name, exc_info=True)
+            self._lacked_memory |= _is_out_of_memory(error)
+            status = "rejected" if isinstance(error, WrongResultError) else "failed"
+            return replace(row, status=status, reason=reason_of(error))
+        if row.status == "passed":
+            self._held = recipe, built
+        return row
+
+    def _try(self, recipe: _Recipe) -> None:
+        if reason := self._why_skipped(recipe):
+            row = Candidate(BURNISH, recipe.name, "skipped", reason)
+        else:
+            self._free()
+            _log.info("%s: trying %s", self._subject.name, recipe.name)
+            row = self._evaluate(recipe)
+        self._tried.append((recipe, row))
+
+    def _fastest(self) -> tuple[_Recipe, Candidate] | None:
+        passed = [pair for pair in self._tried if pair[1].status == "passed"]
+        return min(passed, key=lambda pair: pair[1].latency or math.inf, default=None)
+
+    def _engine_of(self, recipe: _Recipe) -> Model:
+        """The timing cache makes a second build choose the kernels that were measured."""
+        if self._held is not None and self._held[0] is recipe:
+            return self._held[1].model
+        self._free()
+        return self._subject.build(recipe.precision, recipe.options).model
+
+    def _no_room(self, reasons: Mapping[str, str | None]) -> OutOfMemoryError:
+        lines = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
+        return OutOfMemoryError(
+            f"{self._subject.name} does not fit on {self._settings.device}{lines}\n"
+            '  free some of its memory, or pass another device, such as "cpu"'
+        )
+
+    def run(self) -> tuple[Model | None, Comparison]:
+        subject = self._subject
+        options = _stoppable(self._settings.build)
+        allowed = (subject.precision, *precisions.below(subject.precision))
+        recipes = [_Recipe(precision.name, precision, options) for precision in allowed]
+        obstacles = {recipe.name: self._why_skipped(recipe) for recipe in recipes}
+        if not subject.original_fits and all(obstacles.values()):
+            raise self._no_room(obstacles)
+        latency = self._measure_original()
+        for recipe in recipes:
+            self._try(recipe)
+        best = self._fastest()
+        if best and "optimization_level" not in options:
+            thorough = {**options, "optimization_level": _THOROUGH_LEVEL}
+            name = f"{best[0].name}, level {_THOROUGH_LEVEL} tuning"
+            self._try(_Recipe(name, best[0].precision, thorough, slow_to_build=True))
+            best = self._fastest()
+
+        original = chosen = Candidate(
+            subject.backend,
+            subject.precision.name,
+            "passed",
+            latency=latency,
+            weight_bytes=subject.weight_bytes,
+        )
+        if len(self._checked) < self._held_out:
+            self._notes.append(
+                f"The model is slow, so {len(self._checked)} of {self._held_out} held-out samples "
+                'were checked; optimization_time="unconstrained" checks them all.'
+            )
+        model = None
+        if best and (best[1].latency or math.inf) < latency:
+            model, chosen = self._engine_of(best[0]), best[1]
+        elif not best and not subject.original_fits and self._lacked_memory:
+            raise self._no_room({row.technique: row.reason for _, row in self._tried})
+        else:
+            self._free()
+            verdict = "was faster" if best else "passed"
+            self._notes.append(f"No candidate {verdict}, so the original is returned.")
+        return model, Comparison(
+            subject.name,
+            original,
+            chosen,
+            tuple(row for _, row in self._tried),
+            round(statistics.fmean(sample.batch_size for sample in self._timed)),
+            len(self._checked),
+            (*subject.notes, *self._notes),
+        )
+
+
+def search(
+    subject: Subject, samples: Samples, settings: Settings
+) -> tuple[Model | None, Comparison]:
+    """Gives the fastest engine that passes, or None if the original is to stay."""
+    try:
+        return _Search(subject, samples, settings).run()
+    except _StoppedError as stopped:
+        raise (stopped.__cause__ or stopped) from None
