@@ -28,6 +28,7 @@ MANIFEST = "burnish.json"
 VERSION = 1
 KINDS = {
     "module": "burnish._torch.module:CompiledModule",
+    "pipeline": "burnish._torch.pipelines.assembly:StoredPipeline",
 }
 _ENGINE_OPTIONS = ("tune", "threads", "timing_cache", "progress", "memory_budget")
 
