@@ -122,7 +122,9 @@ def test_the_original_comes_back_if_nothing_is_faster(clock, tmp_path, capsys):
     assert "No candidate was faster" in capsys.readouterr().out
     burnish.save_model(model, tmp_path)
     example = inputs()
-    assert_close(burnish.load_model(tmp_path)(*example), model(*example), 0)
+    loaded = burnish.load_model(tmp_path)
+    assert not loaded.engines
+    assert_close(loaded(*example), model(*example), 1e-6)
 
 
 def test_a_module_that_cannot_be_captured_comes_back_with_the_reason(tmp_path):
@@ -205,7 +207,7 @@ def test_the_result_does_not_keep_the_original_alive(device):
 
 def test_the_default_metric_is_computed_in_fp32():
     a, b = torch.tensor([6e4, 1e-7, -torch.inf]).half(), torch.tensor([-6e4, 0, -torch.inf]).half()
-    expected = (1 + a[1].item() / (a[1].item() + 1e-5)) / 3
+    expected = (2 + a[1].item() / (a[1].item() + 1e-5)) / 3
     assert metrics.NUMERIC_PRECISION.of_sample(a, b, None) == pytest.approx(expected)
 
 

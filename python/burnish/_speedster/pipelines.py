@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,21 +45,30 @@ def _prompts(request: Request) -> tuple[list[Any], list[str]]:
     return items[:_MOST_PROMPTS], notes
 
 
-def _check_room(pipe: Any, settings: Settings) -> None:
+def _check_room(pipe: Any, settings: Settings) -> int:
+    """Returns the bytes that the device must take for the original."""
     device = torch.device(settings.device)
     sizes = {
         name: sum(weight.nbytes for weight in tensors_of(part) if weight.device != device)
         for name, part in pipe.components.items()
         if isinstance(part, torch.nn.Module)
     }
-    room = free_bytes(device)
+    room = min(free_bytes(device), settings.build.get("memory_budget") or math.inf)
     if sum(sizes.values()) > room:
         parts = ", ".join(f"{name} {size_text(size)}" for name, size in sizes.items())
         raise OutOfMemoryError(
             f"the pipeline needs {size_text(sum(sizes.values()))} for its weights ({parts}), and "
-            f"{size_text(room)} is free on {device}; load it with torch_dtype=torch.float16, or "
+            f"{size_text(room)} is available on {device}; load it with torch_dtype=torch.float16, or "
             "free some memory"
         )
+    return sum(sizes.values())
+
+
+def _less(settings: Settings, taken: int) -> Settings:
+    """The components share one budget."""
+    if budget := settings.build.get("memory_budget"):
+        return replace(settings, build={**settings.build, "memory_budget": max(budget - taken, 1)})
+    return settings
 
 
 def _search_part(part: Part, settings: Settings) -> tuple[Any, Comparison]:
@@ -79,13 +90,16 @@ def optimize_pipeline(pipe: Any, request: Request) -> Outcome:
     prompts, notes = _prompts(request)
     if request.dynamic_info is not None:
         notes.append("dynamic_info is not needed: a pipeline takes any batch and image size.")
-    _check_room(pipe, settings)
+    taken = _check_room(pipe, settings)
     draft = pipelines.record(pipe, prompts, settings.device)
     notes += [f'"{name}" stays in PyTorch: {reason}' for name, reason in draft.skipped.items()]
-    searches = {part.name: _search_part(part, settings) for part in draft.parts}
-    chosen = {name: choice for name, (choice, _) in searches.items()}
-    networks = tuple(comparison for _, comparison in searches.values())
+    chosen, networks = {}, []
+    for part in draft.parts:
+        chosen[part.name], comparison = _search_part(part, _less(settings, taken))
+        networks.append(comparison)
+        if comparison.chosen is not comparison.original:
+            taken += comparison.chosen.weight_bytes or 0
     if all(isinstance(choice, str) for choice in chosen.values()):
         result = pipe if str(pipe.device) == settings.device else draft.pipeline
-        return Outcome(result, networks, tuple(notes))
-    return Outcome(draft.assemble(chosen), networks, tuple(notes))
+        return Outcome(result, tuple(networks), tuple(notes))
+    return Outcome(draft.assemble(chosen), tuple(networks), tuple(notes))

@@ -18,8 +18,9 @@ from burnish._speedster.placement import home_of, sample_on
 from burnish._speedster.search import reason_of
 from burnish._torch import store
 from burnish._torch.assemble import assemble
-from burnish._torch.capture import capture
+from burnish._torch.capture import Capture, capture
 from burnish._torch.options import CompileOptions
+from burnish._torch.partition import operator_name
 
 _MODULE_FILE = "module.pt"
 
@@ -42,6 +43,12 @@ def _harmless_globals(path: pathlib.Path) -> list[Any]:
     return allowed
 
 
+def _without_engines(captured: Capture) -> nn.Module:
+    nodes = (node for trace in captured.traces for node in trace.graph.graph.nodes)
+    operators = {operator_name(node) for node in nodes if node.op == "call_function"}
+    return assemble(captured, CompileOptions(torch_executed_ops=sorted(operators), progress=False))
+
+
 def _write_original(model: nn.Module, record: records.Record, folder: pathlib.Path) -> str:
     if is_huggingface(model) and type(model).__module__.startswith("transformers."):
         model.save_pretrained(folder)  # type: ignore[operator]
@@ -51,9 +58,7 @@ def _write_original(model: nn.Module, record: records.Record, folder: pathlib.Pa
         example = sample_on(record.example, torch.device(home_of(model)))
         call, dims = traced_call(example, record.axes or [])
         try:
-            captured = capture(model, call.args, call.kwargs, dims)
-            no_engines = CompileOptions(min_block_size=sys.maxsize, progress=False)
-            store.write(assemble(captured, no_engines), folder)
+            store.write(_without_engines(capture(model, call.args, call.kwargs, dims)), folder)
             return "torch"
         except UnsupportedError as error:
             reason = reason_of(error)

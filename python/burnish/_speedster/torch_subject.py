@@ -158,8 +158,6 @@ class TorchSubject:
             )
         self.release_memory()
         chosen = dict(options)
-        if self._uploaded and precision.width == self.precision.width:
-            chosen.setdefault("weights", "borrow")  # Nobody else can change the twin's.
         if chosen.get("memory_budget"):
             chosen["memory_budget"] = max(chosen["memory_budget"] - self._uploaded, 1)
         with reporting(chosen.pop("progress", True)) as report:
