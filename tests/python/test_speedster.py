@@ -136,6 +136,21 @@ def test_a_module_that_cannot_be_captured_comes_back_with_the_reason(tmp_path):
     assert type(burnish.load_model(tmp_path)) is Branching
 
 
+def test_a_module_that_writes_to_its_input_is_timed_on_fresh_ones(monkeypatch, device):
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            assert torch.compiler.is_exporting() or x.max() <= 1
+            return super().forward(x.mul_(2))
+
+    monkeypatch.undo()
+    data = [torch.rand(3, 8) for _ in range(2)]
+    with torch.inference_mode():
+        result = optimize(Doubling(8, 8), data, device, metric_drop_ths=0)
+    (candidate, *_) = comparison(result).candidates
+    assert (candidate.status, candidate.latency > 0) == ("passed", True)
+    assert max(x.max() for x in data) <= 1
+
+
 def test_ctrl_c_leaves_the_model_as_it_was(device):
     def interrupt(phase, done, total):
         raise KeyboardInterrupt

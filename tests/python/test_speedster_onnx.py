@@ -260,7 +260,12 @@ def test_device_names(monkeypatch):
 def test_timing_leaves_out_the_warm_up_and_outliers(monkeypatch):
     now, costs = [0.0], iter([1, 1, 1, 1, 0.1, 0.1, 3, 0.1, 0.1, 0.1, 0.1])
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
-    assert timing.median_seconds(lambda: now.insert(0, now[0] + next(costs))) == pytest.approx(0.1)
+
+    def prepare():
+        now[0] += 0.01
+        return lambda: now.insert(0, now[0] + next(costs))
+
+    assert timing.median_seconds(prepare) == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize("original", [9.0, 0.1])

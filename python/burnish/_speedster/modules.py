@@ -17,8 +17,9 @@ from burnish._speedster.samples import Sample
 from burnish._speedster.search import search
 from burnish._speedster.tensors import is_instance
 from burnish._speedster.torch_subject import Builder, TorchSubject
+from burnish._torch.assemble import assemble
 from burnish._torch.capture import CaptureError, capture
-from burnish._torch.compiler import build_module, compile_module
+from burnish._torch.compiler import compile_module
 from burnish._torch.inputs import resized
 from burnish._torch.options import CompileOptions
 from burnish._torch.originals import owner_of
@@ -61,7 +62,7 @@ def capture_module(varying: Axes, module: nn.Module, example: Sample) -> Builder
         quiet = CompileOptions(progress=False)
         return huggingface.capture_model(module, call.args, call.kwargs, quiet, dims).build
     try:
-        return partial(build_module, capture(module, call.args, call.kwargs, dims))
+        return partial(assemble, capture(module, call.args, call.kwargs, dims))
     except CaptureError:
         # This compiles those of its submodules that can be captured.
         return lambda options: compile_module(module, call.args, call.kwargs, options, dims)

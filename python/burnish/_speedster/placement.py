@@ -43,9 +43,10 @@ def twin_on(module: nn.Module, device: torch.device) -> nn.Module:
     def place(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, nn.Parameter):
             return tensor.detach().to(device, copy=tensor.nbytes <= _MOST_CLONED_BYTES)
-        return nn.Parameter(tensor.detach().to(device), tensor.requires_grad)
+        return nn.Parameter(tensor.detach().to(device), requires_grad=False)
 
-    return twin_of(module, place)
+    with torch.inference_mode(False):
+        return twin_of(module, place)
 
 
 def sample_on(sample: Sample, device: torch.device) -> Sample:

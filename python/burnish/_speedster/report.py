@@ -128,7 +128,7 @@ def _before_and_after(network: Comparison) -> str:
     rates = [f"{network.batch_size / (row.latency or math.nan):.2f} data/s" for row in both]
     growth = ""
     if before.weight_bytes and after.weight_bytes is not None:
-        growth = f"{after.weight_bytes / before.weight_bytes - 1:+.0%}"
+        growth = f"{after.weight_bytes / before.weight_bytes - 1:+z.0%}"
     return _table(
         [
             ("Metric", "Original Model", "Optimized Model", "Improvement"),

@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 from burnish._errors import Error, InputError, OutOfMemoryError
@@ -51,7 +52,7 @@ class Subject(Protocol):
     notes: list[str]
 
     def bind(self, model: Model, sample: Sample) -> Callable[[], Any]:
-        """A call of `model` on its own copy of the inputs, which waits for the device."""
+        """A call of `model` on inputs that it may overwrite. The call waits for the device."""
 
     def obstacle(self, precision: Precision) -> str | None:
         """Why this precision plainly cannot work, even once the last candidate is freed."""
@@ -125,7 +126,7 @@ class _Search:
             ) from error
 
     def _latency(self, model: Model) -> float:
-        calls = (self._subject.bind(model, sample) for sample in self._timed)
+        calls = (partial(self._subject.bind, model, sample) for sample in self._timed)
         return statistics.fmean(map(timing.median_seconds, calls))
 
     def _measure_original(self) -> float:

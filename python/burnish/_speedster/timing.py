@@ -11,21 +11,26 @@ _SECONDS = 0.5
 _MOST_RUNS = 100
 _PATIENCE_SECONDS = 5.0
 
+Call = Callable[[], object]
 
-def _runs(call: Callable[[], object], seconds: float, least: int) -> list[float]:
+
+def _runs(prepare: Callable[[], Call], seconds: float, least: int) -> list[float]:
     times: list[float] = []
-    spent = 0.0
-    while len(times) < _MOST_RUNS and spent < (
-        seconds if len(times) >= least else _PATIENCE_SECONDS
-    ):
+    began = time.perf_counter()
+    while len(times) < _MOST_RUNS:
+        call = prepare()
         start = time.perf_counter()
         call()
-        times.append(time.perf_counter() - start)
-        spent += times[-1]
+        end = time.perf_counter()
+        times.append(end - start)
+        if end - began > (seconds if len(times) >= least else _PATIENCE_SECONDS):
+            break
     return times
 
 
-def median_seconds(call: Callable[[], object]) -> float:
-    """`call` must wait for its device. An engine takes three calls to settle on a CUDA graph."""
-    _runs(call, _WARM_UP_SECONDS, least=4)
-    return statistics.median(_runs(call, _SECONDS, least=7))
+def median_seconds(prepare: Callable[[], Call]) -> float:
+    """`prepare` gives each run fresh inputs, and a call that waits for its device."""
+    _runs(
+        prepare, _WARM_UP_SECONDS, least=4
+    )  # An engine captures a CUDA graph once a call repeats.
+    return statistics.median(_runs(prepare, _SECONDS, least=7))

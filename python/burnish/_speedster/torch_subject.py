@@ -129,13 +129,17 @@ class TorchSubject:
         device = self._place if model is self.original else self._device
         call = sample_on(sample, device)
 
+        def wait() -> None:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+
         def run() -> Any:
             with torch.no_grad():
                 result = model(*call.args, **call.kwargs)
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+            wait()
             return result
 
+        wait()
         return run
 
     def _captured(self) -> Builder:
@@ -166,6 +170,7 @@ class TorchSubject:
             compiled = self._captured()(
                 CompileOptions(device=str(self._device), precision=name, progress=report, **chosen)
             )
+        self.notes += [note for note in compiled.report.notes if note not in self.notes]
         return _described(compiled)
 
     def release_memory(self) -> None:
