@@ -58,8 +58,7 @@ def _check_room(pipe: Any, settings: Settings) -> int:
         parts = ", ".join(f"{name} {size_text(size)}" for name, size in sizes.items())
         raise OutOfMemoryError(
             f"the pipeline needs {size_text(sum(sizes.values()))} for its weights ({parts}), and "
-            f"{size_text(room)} is available on {device}; load it with torch_dtype=torch.float16, or "
-            "free some memory"
+            f"{size_text(room)} is available on {device}; load it in FP16, or free some memory"
         )
     return sum(sizes.values())
 

@@ -26,6 +26,7 @@ Model = Callable[..., Any]
 _TIMED_SHAPES = 3
 _CHECK_SECONDS = 20.0
 _THOROUGH_LEVEL = 5
+_WORTH_COLLECTING_BYTES = 1 << 20
 _MOST_REASON_LINES = 8
 
 _log = logging.getLogger("burnish")
@@ -151,8 +152,9 @@ class _Search:
         return self._subject.obstacle(recipe.precision)
 
     def _free(self) -> None:
-        if self._tried:
-            self._held = None
+        self._held = None
+        # A collection takes longer than a small model's whole build.
+        if self._tried and (self._subject.weight_bytes or math.inf) > _WORTH_COLLECTING_BYTES:
             gc.collect()
         self._subject.release_memory()
 
