@@ -41,6 +41,12 @@ struct Block {
   int64_t count = 0;
 };
 
+/// The keys and values that a task has packed.
+struct Packed {
+  Panels keys;
+  Panels values;
+};
+
 class AttentionJob {
  public:
   AttentionJob(const kernel::Problem& problem, const Simd& simd, const Sizes& sizes, int threads)
@@ -55,8 +61,11 @@ class AttentionJob {
         k_(problem_.k, problem_.dtype, sizes),
         v_(problem_.v, problem_.dtype, sizes),
         result_(problem_.result, problem_.dtype, sizes),
-        key_panels_{&simd, 1, problem_.width, keys_},
-        value_panels_{&simd, 1, keys_, problem_.value_width} {
+        largest_(panels_for(keys_)) {
+    if (const auto& counts = problem_.key_counts) {
+      counts_ = View({counts->slot, counts->offset, {counts->strides[0], 0, counts->strides[1]}},
+                     DType::int64, sizes);
+    }
     if (problem_.bias)
       bias_ = View(*problem_.bias, problem.slots[problem_.bias->slot].dtype, sizes);
     // Each part of a head packs the keys and values again.
@@ -75,15 +84,17 @@ class AttentionJob {
       const int64_t key_head = block.head / (heads_ / key_heads_);
       const Matrix k{k_.dtype, k_.at(launch, block.batch, key_head, 0), 0, 0, 1, k_.strides[2]};
       const Matrix v{v_.dtype, v_.at(launch, block.batch, key_head, 0), 0, 0, v_.strides[2], 1};
-      for (int64_t i = 0; i < key_panels_.count(); ++i)
-        key_panels_.pack(k, i, packed_keys_.in(scratch));
-      for (int64_t i = 0; i < value_panels_.count(); ++i)
-        value_panels_.pack(v, i, packed_values_.in(scratch));
-      for (int64_t i = part_start(blocks(), parts_, part);
-           i < part_start(blocks(), parts_, part + 1); ++i) {
-        block.first = i * kBlockQueries;
-        block.count = std::min(kBlockQueries, queries_ - block.first);
-        attend(launch, block, scratch);
+      const int64_t end = std::min(part_start(blocks(), parts_, part + 1) * kBlockQueries, queries_);
+      block.first = part_start(blocks(), parts_, part) * kBlockQueries;
+      block.count = end - block.first;
+      const Packed packed = panels_for(most_keys(launch, block));
+      for (int64_t i = 0; i < packed.keys.count(); ++i)
+        packed.keys.pack(k, i, packed_keys_.in(scratch));
+      for (int64_t i = 0; i < packed.values.count(); ++i)
+        packed.values.pack(v, i, packed_values_.in(scratch));
+      for (; block.first < end; block.first += kBlockQueries) {
+        block.count = std::min(kBlockQueries, end - block.first);
+        attend(launch, block, packed, scratch);
       }
     });
   }
@@ -91,15 +102,32 @@ class AttentionJob {
  private:
   int64_t blocks() const { return ceil_div(queries_, kBlockQueries); }
 
-  void multiply(const float* a, int64_t stride, const Panels& panels, const float* b,
-                const Rows& result) const {
+  Packed panels_for(int64_t keys) const {
+    return {{&simd_, 1, problem_.width, keys}, {&simd_, 1, keys, problem_.value_width}};
+  }
+
+  /// How many keys one query of the block sees.
+  int64_t keys_of(const Launch& launch, const Block& block, int64_t row) const {
+    if (!problem_.key_counts) return keys_;
+    const void* count = counts_.at(launch, block.batch, 0, block.first + row);
+    return std::clamp<int64_t>(*static_cast<const int64_t*>(count), 0, keys_);
+  }
+
+  int64_t most_keys(const Launch& launch, const Block& block) const {
+    int64_t most = 0;
+    for (int64_t r = 0; r < block.count; ++r) most = std::max(most, keys_of(launch, block, r));
+    return most;
+  }
+
+  /// It reads the panels only as far as the columns of `a` and of the result go.
+  void multiply(const Rows& a, const Panels& panels, const float* b, const Rows& result) const {
     std::array<const float*, kBlockQueries> rows{};
-    for (int64_t r = 0; r < result.rows; ++r) rows[r] = a + r * stride;
-    for (int64_t panel = 0; panel < panels.count(); ++panel) {
+    for (int64_t r = 0; r < result.rows; ++r) rows[r] = a.data + r * a.stride;
+    for (int64_t panel = 0; panels.first_column(panel) < result.columns; ++panel) {
       for (int64_t r = 0; r < result.rows; r += kStripRows) {
         simd_.multiply(
             {.a = &rows[r],
-             .depth = panels.depth,
+             .depth = a.columns,
              .b = b + panels.start(panel),
              .result = {result.data + r * result.stride + panels.first_column(panel), result.stride,
                         std::min(kStripRows, result.rows - r), panels.width(panel)},
@@ -114,7 +142,7 @@ class AttentionJob {
     simd_.find_map(fn)(operands.data(), x);
   }
 
-  Plane bias_of(const Launch& launch, const Block& block, float* spare) const {
+  Plane bias_of(const Launch& launch, const Block& block, int64_t keys, float* spare) const {
     const int64_t down = bias_.strides[2];
     const int64_t across = bias_.strides[3];
     const void* first = bias_.at(launch, block.batch, block.head, block.first);
@@ -122,44 +150,49 @@ class AttentionJob {
     for (int64_t r = 0; r < (down == 0 ? 1 : block.count); ++r) {
       const void* row = bias_.at(launch, block.batch, block.head, block.first + r);
       if (across == 1) {
-        simd_.widen(bias_.dtype, row, spare + r * keys_, keys_);
+        simd_.widen(bias_.dtype, row, spare + r * keys, keys);
         continue;
       }
-      for (int64_t c = 0; c < keys_; ++c) {
-        spare[r * keys_ + c] = static_cast<float>(read_scalar(bias_.dtype, row, c * across).real);
+      for (int64_t c = 0; c < keys; ++c) {
+        spare[r * keys + c] = static_cast<float>(read_scalar(bias_.dtype, row, c * across).real);
       }
     }
-    return {spare, down == 0 ? 0 : keys_, 1};
+    return {spare, down == 0 ? 0 : keys, 1};
   }
 
-  void attend(const Launch& launch, const Block& block, std::byte* scratch) const {
+  void attend(const Launch& launch, const Block& block, const Packed& packed, std::byte* scratch) const {
+    const int64_t keys = most_keys(launch, block);
     const int64_t width = problem_.width;
     float* q = wide_queries_.in(scratch);
     for (int64_t r = 0; r < block.count; ++r) {
       simd_.widen(q_.dtype, q_.at(launch, block.batch, block.head, block.first + r), q + r * width,
                   width);
     }
-    const Rows scores{scores_.in(scratch), key_panels_.padded_columns(), block.count, keys_};
-    const Rows sums{sums_.in(scratch), value_panels_.padded_columns(), block.count,
+    const Rows scores{scores_.in(scratch), packed.keys.padded_columns(), block.count, keys};
+    const Rows sums{sums_.in(scratch), packed.values.padded_columns(), block.count,
                     problem_.value_width};
     std::array<float, kBlockQueries> totals{};
-    if (keys_ > 0) {
-      multiply(q, width, key_panels_, packed_keys_.in(scratch), scores);
+    if (keys > 0) {
+      multiply({q, width, block.count, width}, packed.keys, packed_keys_.in(scratch), scores);
       const auto scale = static_cast<float>(problem_.scale);
       update(ir::Fn::mul, scores, {&scale, 0, 0});
       if (problem_.bias)
-        update(ir::Fn::add, scores, bias_of(launch, block, wide_bias_.in(scratch)));
+        update(ir::Fn::add, scores, bias_of(launch, block, keys, wide_bias_.in(scratch)));
+      for (int64_t r = 0; r < block.count; ++r) {
+        float* row = scores.data + r * scores.stride;
+        std::fill(row + keys_of(launch, block, r), row + keys, -INFINITY);
+      }
       const Plane all{scores.data, scores.stride, 1};
-      simd_.fold_each_row(ir::Reduction::max, all, block.count, keys_, totals.data());
+      simd_.fold_each_row(ir::Reduction::max, all, block.count, keys, totals.data());
       update(ir::Fn::sub, scores, {totals.data(), 1, 0});
       update(ir::Fn::exp, scores);
-      simd_.fold_each_row(ir::Reduction::sum, all, block.count, keys_, totals.data());
+      simd_.fold_each_row(ir::Reduction::sum, all, block.count, keys, totals.data());
     }
-    multiply(scores.data, scores.stride, value_panels_, packed_values_.in(scratch), sums);
-    if (keys_ > 0) update(ir::Fn::div, sums, {totals.data(), 1, 0});
+    multiply(scores, packed.values, packed_values_.in(scratch), sums);
+    if (keys > 0) update(ir::Fn::div, sums, {totals.data(), 1, 0});
     for (int64_t r = 0; r < block.count; ++r) {
       float* row = sums.data + r * sums.stride;
-      if (problem_.zero_masked_rows && std::isnan(totals[r])) std::fill_n(row, sums.columns, 0.0F);
+      if (keys_of(launch, block, r) == 0 || (problem_.zero_masked_rows && std::isnan(totals[r]))) std::fill_n(row, sums.columns, 0.0F);
       simd_.narrow(result_.dtype, row, result_.at(launch, block.batch, block.head, block.first + r),
                    sums.columns);
     }
@@ -177,15 +210,15 @@ class AttentionJob {
   View v_;
   View result_;
   View bias_;
-  Panels key_panels_;
-  Panels value_panels_;
+  View counts_;
+  Packed largest_;
   int64_t parts_ = 0;
   Layout scratch_;
-  Layout::Array<float> packed_keys_ = scratch_.add<float>(key_panels_.elements());
-  Layout::Array<float> packed_values_ = scratch_.add<float>(value_panels_.elements());
+  Layout::Array<float> packed_keys_ = scratch_.add<float>(largest_.keys.elements());
+  Layout::Array<float> packed_values_ = scratch_.add<float>(largest_.values.elements());
   Layout::Array<float> wide_queries_ = scratch_.add<float>(kBlockQueries * problem_.width);
-  Layout::Array<float> scores_ = scratch_.add<float>(kBlockQueries * key_panels_.padded_columns());
-  Layout::Array<float> sums_ = scratch_.add<float>(kBlockQueries * value_panels_.padded_columns());
+  Layout::Array<float> scores_ = scratch_.add<float>(kBlockQueries * largest_.keys.padded_columns());
+  Layout::Array<float> sums_ = scratch_.add<float>(kBlockQueries * largest_.values.padded_columns());
   Layout::Array<float> wide_bias_ = scratch_.add<float>(kBlockQueries * keys_);
 };
 

@@ -85,11 +85,14 @@ cudnn::Attention describe_attention(const kernel::AttentionProblem& a) {
 std::optional<cudnn::Operation> describe(const Problem& problem) {
   if (!problem.symbols().empty()) return std::nullopt;
   // Masks stay with our kernel, which gives a fully masked row the value that the model does.
-  if (const auto* a = problem.attention(); a != nullptr && is_half(a->dtype) && !a->bias) {
-    const bool aligned =
-        std::ranges::all_of(std::array{a->q, a->k, a->v, a->result},
-                            [&](const Operand& x) { return is_aligned(x, a->dtype); });
-    return aligned ? std::optional<cudnn::Operation>(describe_attention(*a)) : std::nullopt;
+  if (const auto* a = problem.attention(); a != nullptr) {
+    // A plan keeps its addresses, and those of the caller's memory change from run to run.
+    const auto suits = [&](const Operand& x) {
+      return is_aligned(x, a->dtype) && problem.slots[x.slot].role != kernel::Role::input;
+    };
+    const bool served = is_half(a->dtype) && !a->bias && !a->key_counts &&
+                        std::ranges::all_of(std::array{a->q, a->k, a->v, a->result}, suits);
+    return served ? std::optional<cudnn::Operation>(describe_attention(*a)) : std::nullopt;
   }
   const kernel::Product* p = problem.product();
   if (p == nullptr || p->window.empty() || p->window.size() > 3 ||

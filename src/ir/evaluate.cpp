@@ -354,12 +354,21 @@ class Evaluator {
       }
       scores.data<double>()[flat] = sum * op.scale;
     });
-    if (in_.size() == 4) scores = map(Fn::add, {scores, in_[3]});
+    if (in_.size() == (op.key_counts ? 5 : 4)) scores = map(Fn::add, {scores, in_[3]});
+    const auto count_of = [&](const Shape& at) {
+      if (!op.key_counts) return k[2];
+      const Shape& shape = in_.back().shape();
+      const int64_t place = at[0] % shape[0] * shape[1] + at[2] % shape[1];
+      return std::min(element(in_.back(), place).integer, k[2]);
+    };
+    for_each_position(scores.shape(), [&](const Shape& at, int64_t flat) {
+      if (at[3] >= count_of(at)) scores.data<double>()[flat] = -INFINITY;
+    });
     const Tensor weights = softmax(scores, 3);
     return generate([&](const Shape& at) {
       const int64_t row = (at[0] * shape_[1] + at[1]) * shape_[2] + at[2];
       double sum = 0;
-      for (int64_t key = 0; key < k[2]; ++key) {
+      for (int64_t key = 0, count = count_of(at); key < count; ++key) {
         const double weight = real(weights, row * k[2] + key);
         if (op.zero_masked_rows && std::isnan(weight)) continue;
         sum += weight * real(in_[2], key_row(at, key) * shape_[3] + at[3]);

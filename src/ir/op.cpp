@@ -210,9 +210,11 @@ class TypeRules {
     return like_first(shape);
   }
 
-  Type operator()(const Attention& /*op*/) const {
-    const Dims& q = first(operands_.size() == 4 ? 4 : 3).shape;
-    for (const Type& operand : operands_) {
+  Type operator()(const Attention& op) const {
+    const size_t counts = op.key_counts ? 1 : 0;
+    const size_t floats = operands_.size() == 4 + counts ? 4 : 3;
+    const Dims& q = first(floats + counts).shape;
+    for (const Type& operand : std::span(operands_).first(floats)) {
       require(operand.rank() == 4 && is_float(operand.dtype), "float operands of rank 4");
     }
     const Dims& k = operands_[1].shape;
@@ -221,9 +223,15 @@ class TypeRules {
                 operands_[2] == like_first({q[0], k[1], k[2], width}) && q[1] % k[1] == 0,
             "queries, keys and values that fit together");
     const Dims scores{q[0], q[1], q[2], k[2]};
-    for (size_t i = 0; operands_.size() == 4 && i < 4; ++i) {
+    for (size_t i = 0; floats == 4 && i < 4; ++i) {
       require(operands_[3].shape[i] == 1 || operands_[3].shape[i] == scores[i],
               "a bias that broadcasts to the scores");
+    }
+    if (op.key_counts) {
+      const auto& [dtype, shape] = operands_.back();
+      require(dtype == DType::int64 && shape.size() == 2 && (shape[0] == 1 || shape[0] == q[0]) &&
+                  (shape[1] == 1 || shape[1] == q[2]),
+              "int64 key counts that broadcast to [batch, queries]");
     }
     return like_first({q[0], q[1], q[2], width});
   }

@@ -58,7 +58,10 @@ Graph Rewriter::run(const Graph& graph, const Rule& rule, const std::function<Di
         replacement ? *replacement : builder.emit(resized(graph[id].op), self.operands(id));
   }
   for (const Port& output : graph.outputs) builder.output(output.name, self.values_[output.node]);
-  return builder.finish();
+  Graph result = builder.finish();
+  for (size_t i = 0; i < graph.outputs.size(); ++i)
+    result.outputs[i].overwrites = graph.outputs[i].overwrites;
+  return result;
 }
 
 }  // namespace burnish::ir

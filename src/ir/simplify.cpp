@@ -152,11 +152,13 @@ class Identities {
   Simpler operator()(const Reduce& /*op*/) const { return if_same_shape(); }
 
   Simpler operator()(const Attention& op) const {
-    if (x_.size() < 4) return std::nullopt;
-    const Value bias = before_broadcast(x_[3]);
-    const std::optional<Scalar> uniform = uniform_value(bias.node());
-    if (uniform && uniform->real == 0) return emit(op, {x_[0], x_[1], x_[2]});
-    return bias == x_[3] ? std::nullopt : Simpler(emit(op, {x_[0], x_[1], x_[2], bias}));
+    Values x = x_;
+    for (size_t i = 3; i < x.size(); ++i) x[i] = before_broadcast(x[i]);
+    if (x.size() == (op.key_counts ? 5 : 4)) {
+      const std::optional<Scalar> uniform = uniform_value(x[3].node());
+      if (uniform && uniform->real == 0) x.erase(x.begin() + 3);
+    }
+    return x == x_ ? std::nullopt : Simpler(emit(op, x));
   }
 
   template <class Other>

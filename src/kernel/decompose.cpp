@@ -1,4 +1,5 @@
 #include "ir/functions.h"
+#include "ir/key_counts.h"
 #include "ir/rewrite.h"
 #include "kernel/integer_products.h"
 #include "kernel/prepare.h"
@@ -84,6 +85,10 @@ Value conv_by_reduction(Value x, Value w, const ir::Conv& op, const Dims& shape)
   return sum_of_products(reshape(windows, left), reshape(w, right), axes, shape);
 }
 
+bool has_bias(const Values& in, const ir::Attention& op) {
+  return in.size() == (op.key_counts ? 5 : 4);
+}
+
 Value attention_by_products(const Values& in, const ir::Attention& op) {
   const auto per_query_head = [&](Value x) {
     const Dims& from = x.shape();
@@ -97,18 +102,21 @@ Value attention_by_products(const Values& in, const ir::Attention& op) {
   };
   // Unscaled scores can overflow a 16-bit float.
   Value scores = times(widened(in[0]), swap_last_axes(per_query_head(widened(in[1])))) * op.scale;
-  if (in.size() == 4) scores = scores + cast(in[3], scores.dtype());
+  if (has_bias(in, op)) scores = scores + cast(in[3], scores.dtype());
+  if (op.key_counts) scores = mask_scores(scores, in.back(), -INFINITY);
   Value weights = softmax(scores, 3);
   if (op.zero_masked_rows)
     weights = select(map(Fn::is_nan, {weights}), literal(weights, 0), weights);
-  return times(cast(weights, in[2].dtype()), per_query_head(in[2]));
+  if (op.key_counts) weights = mask_scores(weights, in.back(), 0);
+  const Value values = op.key_counts ? mask_values(in[2], in.back()) : in[2];
+  return times(cast(weights, values.dtype()), per_query_head(values));
 }
 
-bool has_attention_kernel(const Values& in) {
+bool has_attention_kernel(const Values& in, const ir::Attention& op) {
   const auto fits = [](Dim width) {
     return width.is_constant() && width.value() > 0 && width.value() <= kWidestHead;
   };
-  return is_accelerated(in[0].dtype()) && is_accelerated(in.back().dtype()) &&
+  return is_accelerated(in[0].dtype()) && (!has_bias(in, op) || is_accelerated(in[3].dtype())) &&
          fits(in[0].shape()[3]) && fits(in[2].shape()[3]) && in[1].shape()[2] != 0;
 }
 
@@ -120,7 +128,7 @@ std::optional<Value> decompose_node(ir::Rewriter& graph, ir::NodeId id) {
   if (const auto* op = node.as<ir::Norm>()) return norm(in[0], *op);
   if (const auto* op = node.as<ir::Pool>()) return pool(in[0], *op, node.type.shape);
   if (const auto* op = node.as<ir::Attention>()) {
-    return has_attention_kernel(in) ? std::nullopt : std::optional(attention_by_products(in, *op));
+    return has_attention_kernel(in, *op) ? std::nullopt : std::optional(attention_by_products(in, *op));
   }
   if (const auto* op = node.as<ir::Conv>()) {
     const bool depthwise = op->groups > 1 && in[1].shape()[1] == 1;

@@ -36,6 +36,7 @@ Dims anchor_numbers(const Problem& problem) {
       append(all, operand);
     }
     if (attention->bias) append(all, *attention->bias);
+    if (attention->key_counts) append(all, *attention->key_counts);
   }
   if (const DirectProblem* direct = problem.direct()) {
     for (size_t i = 0; i < direct->views.size(); ++i) {

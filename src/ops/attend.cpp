@@ -1,5 +1,7 @@
 #include "ops/attend.h"
 
+#include "ir/key_counts.h"
+
 namespace burnish::ops {
 namespace {
 
@@ -170,7 +172,10 @@ Value Attender::capped() const {
   return softcap_ == 0 ? products() : map(Fn::tanh, {products() * (1 / softcap_)}) * softcap_;
 }
 
-Value Attender::scores() const { return bias_ ? capped() + *bias_ : capped(); }
+Value Attender::scores() const {
+  const Value all = bias_ ? capped() + *bias_ : capped();
+  return counts_ ? mask_scores(all, *counts_, -INFINITY) : all;
+}
 
 Value Attender::weights() const {
   const Value all = q_.builder->emit(ir::Softmax{3}, {scores()});
@@ -178,14 +183,17 @@ Value Attender::weights() const {
 }
 
 Value Attender::weighted_values(Value weights) const {
-  return cast(matmul(weights, repeat_heads(cast(v_, weights.dtype()), heads_)), dtype_);
+  const Value values = counts_ ? mask_values(v_, *counts_) : v_;
+  return cast(matmul(weights, repeat_heads(cast(values, weights.dtype()), heads_)), dtype_);
 }
 
 Value Attender::result() const {
   if (softcap_ != 0) return weighted_values(weights());
   Values operands{q_, k_, v_};
   if (bias_) operands.push_back(*bias_);
-  return cast(q_.builder->emit(ir::Attention{scale_, zero_masked_rows_}, operands), dtype_);
+  if (counts_) operands.push_back(*counts_);
+  const ir::Attention op{scale_, zero_masked_rows_, counts_.has_value()};
+  return cast(q_.builder->emit(op, operands), dtype_);
 }
 
 }  // namespace burnish::ops

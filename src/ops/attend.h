@@ -40,6 +40,9 @@ class Attender {
   void add_bias(Value bias);
   /// Sets the bias to `fill` wherever `allowed` is false.
   void keep(Value allowed, double fill = -INFINITY);
+  /// Each query sees only the first so many keys: int64, which broadcasts to [batch, queries].
+  /// It takes no mask, and `result` does not read the keys that no query sees.
+  void count_keys(Value counts) { counts_ = with_rank(counts, 2); }
   /// Scores become cap * tanh(score / cap) before the bias is added, unless `cap` is 0.
   void set_softcap(double cap) { softcap_ = cap; }
   /// A query that sees no key then gives zeros. So does one with a NaN score.
@@ -65,6 +68,7 @@ class Attender {
   double softcap_ = 0;
   bool zero_masked_rows_ = false;
   std::optional<Value> bias_;
+  std::optional<Value> counts_;
 };
 
 std::optional<double> given_scale(const OnnxNode& node);

@@ -46,15 +46,21 @@ void apply_mask(const OnnxNode& node, Attender& attender) {
 /// Causality, windows and valid lengths.
 void apply_positions(const OnnxNode& node, Attender& attender, Dim past) {
   const Value key = attender.key_positions();
+  const Dims shape = attender.score_shape();
+  const auto causal_counts = [&](Dim first) {
+    return reshape(attender.query_positions(first), {1, shape[2]});
+  };
   Value query = attender.query_positions(past);
   if (node.has_input(6)) {
-    const Dims shape = attender.score_shape();
-    const Value valid = along_axis(with_shape(node.input(6), {shape[0]}, "nonpad_kv_seqlen"), 0, 4);
-    query = attender.query_positions(-shape[2]) + valid;
-    attender.keep(less(key, valid));
+    const Value valid = cast(with_shape(node.input(6), {shape[0]}, "nonpad_kv_seqlen"), DType::int64);
+    query = attender.query_positions(-shape[2]) + along_axis(valid, 0, 4);
+    // The queries are the last of the valid keys.
+    const Value all = along_axis(valid, 0, 2);
+    attender.count_keys(node.flag("is_causal") ? all + causal_counts(1 - shape[2]) : all);
     attender.zero_masked_rows();
+  } else if (node.flag("is_causal")) {
+    attender.count_keys(causal_counts(past + 1));
   }
-  if (node.flag("is_causal")) attender.keep(map(Fn::less_equal, {key, query}));
   for (const auto& [name, distance] :
        {std::pair{"left_window_size", query - key}, {"right_window_size", key - query}}) {
     const int64_t reach = node.integer(name, -1);

@@ -38,35 +38,38 @@ INLINE void attention(const Params& p) {
   constexpr int kValueBlocks = kPaddedWidth<P::kValueWidth> / 8;
 
   const int lane = threadIdx.x % 32;
-  const Head<P> head(p, kQueries);
+  const Head<P> head(p, blockIdx.x, kQueries);
   const Index warp_query = head.first_query + threadIdx.x / 32 * 16;
   char* const stages = shared_memory() + kQueries * kQueryPitch;
   char* const own_lines = shared_memory() + threadIdx.x / 32 * 16 * kQueryPitch;
-  const auto load_keys = [&](int stage, Index first) {
-    char* tile = stages + stage * kStageBytes;
-    load_lines<P, kKeys, P::kWidth, kKeyPitch>(tile, head.k, P::k(p).row, first, head.keys);
-    load_lines<P, kKeys, P::kValueWidth, kValuePitch>(tile + kKeys * kKeyPitch, head.v, P::v(p).row,
-                                                      first, head.keys);
-  };
   wait_for_previous_kernel();
   load_lines<P, kQueries, P::kWidth, kQueryPitch>(shared_memory(), head.q, P::q(p).row,
                                                   head.first_query, head.queries);
+  const Index key_count = head.most_keys(p, head.first_query, kQueries);
+  const auto load_keys = [&](int stage, Index first) {
+    char* tile = stages + stage * kStageBytes;
+    load_lines<P, kKeys, P::kWidth, kKeyPitch>(tile, head.k, P::k(p).row, first, key_count);
+    load_lines<P, kKeys, P::kValueWidth, kValuePitch>(tile + kKeys * kKeyPitch, head.v, P::v(p).row,
+                                                      first, key_count);
+  };
   load_keys(0, 0);
   commit_copies();
-  if (head.keys == 0) {
+  if (key_count == 0) {
     // The loop would have waited, and the results must not be overwritten by late queries.
     wait_for_copies<0>();
     __syncthreads();
   }
 
   // A lane holds parts of two queries, 8 apart.
+  const typename Head<P>::Query queries[2] = {head.query(p, warp_query + lane / 4),
+                                              head.query(p, warp_query + 8 + lane / 4)};
   float sums[kValueBlocks][4] = {};
   float top[2] = {head.minus_infinity(), head.minus_infinity()};
   float total[2] = {};
   int stage = 0;
-  _Pragma("unroll 1") for (Index first = 0; first < head.keys; first += kKeys, stage ^= 1) {
+  _Pragma("unroll 1") for (Index first = 0; first < key_count; first += kKeys, stage ^= 1) {
     if (first > 0) __syncthreads();
-    if (first + kKeys < head.keys) load_keys(stage ^ 1, first + kKeys);
+    if (first + kKeys < key_count) load_keys(stage ^ 1, first + kKeys);
     commit_copies();
     wait_for_copies<1>();
     __syncthreads();
@@ -91,7 +94,7 @@ INLINE void attention(const Params& p) {
       float new_top = top[half];
       UNROLL for (int i = 0; i < kKeys / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score = head.score(p, score, warp_query + 8 * half + lane / 4,
+        score = head.score(p, score, queries[half],
                            first + i / 2 * 8 + lane % 4 * 2 + i % 2);
         new_top = fmaxf(new_top, score);
       }
@@ -128,8 +131,8 @@ INLINE void attention(const Params& p) {
   UNROLL for (int half = 0; half < 2; ++half) {
     const float divisor = reduce_team<4, 1>(total[half], [](float a, float b) { return a + b; });
     UNROLL for (int n = 0; n < kValueBlocks; ++n) {
-      const float pair[2] = {head.normalize(sums[n][2 * half], divisor),
-                             head.normalize(sums[n][2 * half + 1], divisor)};
+      const float pair[2] = {head.normalize(sums[n][2 * half], divisor, queries[half]),
+                             head.normalize(sums[n][2 * half + 1], divisor, queries[half])};
       store_packet(reinterpret_cast<T*>(own_lines + (8 * half + lane / 4) * kQueryPitch) + 8 * n +
                        lane % 4 * 2,
                    pair);
