@@ -28,6 +28,8 @@ void add_build_options(CLI::App& command, Arguments& arguments) {
                "The type or layout of an input or output, such as x=uint8:hwc");
   add_repeated(command, "--pad-output", "NAME", arguments.padded_outputs,
                "Pad an output whose size depends on data to its bound, and add NAME_count");
+  add_repeated(command, "--in-place", "OUT=IN", arguments.in_place_outputs,
+               "An output that overwrites an input, as a key-value cache's new state does");
   add_repeated(command, "--profile", "NAME=RANGE,...", arguments.profiles,
                "One of several profiles, each tuned separately");
   command

@@ -29,6 +29,7 @@ struct Arguments {
   std::vector<std::string> layer_precisions;
   std::vector<std::string> io_formats;
   std::vector<std::string> padded_outputs;
+  std::vector<std::string> in_place_outputs;
   std::vector<std::string> shapes;
   std::vector<std::string> profiles;
   int optimization_level = BuildOptions{}.optimization_level;

@@ -106,7 +106,9 @@ void run_command(const Arguments& arguments) {
   std::vector<RunOutput> outputs;
   std::set<std::string> used;
   for (const TensorInfo& info : engine.outputs()) {
-    RunOutput output{info.name, results.at(info.name), files[info.name]};
+    RunOutput output{info.name,
+                     info.overwrites.empty() ? results.at(info.name) : inputs.at(info.overwrites),
+                     files[info.name]};
     if (output.file.empty() && !folder.empty()) {
       output.file = folder / unused_file_name(info.name, used);
     }

@@ -105,6 +105,10 @@ BuildOptions build_options(const Arguments& arguments) {
     insert_once("--io-format", options.io_formats, name, format);
   }
   options.padded_outputs = arguments.padded_outputs;
+  for (const std::string& entry : arguments.in_place_outputs) {
+    const auto [output, input] = split_assignment("--in-place", entry, "present=past");
+    insert_once("--in-place", options.in_place_outputs, output, input);
+  }
   options.profiles = parse_profiles(arguments);
   options.optimization_level = arguments.optimization_level;
   options.workspace_limit = arguments.workspace_limit;

@@ -139,7 +139,8 @@ Engine refit_engine(const Engine& engine, const Network& network, const std::str
 nb::list describe(const std::vector<TensorInfo>& tensors) {
   nb::list rows;
   for (const TensorInfo& tensor : tensors) {
-    rows.append(nb::make_tuple(tensor.name, to_string(tensor.dtype), tensor.shape, tensor.axes));
+    rows.append(nb::make_tuple(tensor.name, to_string(tensor.dtype), tensor.shape, tensor.axes,
+                               tensor.overwrites));
   }
   return rows;
 }

@@ -34,6 +34,7 @@ struct TensorInfo {
   DType dtype = DType::float32;
   Shape shape{};                    ///< -1 where the size varies.
   std::vector<std::string> axes{};  ///< Each size as text: "768", "batch", "2*length".
+  std::string overwrites{};         ///< Of an in-place output: the input that holds it.
 };
 
 struct LayerInfo {
@@ -118,7 +119,8 @@ class BURNISH_API Engine {
   /// Memory on the engine's device, freed with its last owner.
   std::shared_ptr<void> allocate(std::size_t bytes) const;
 
-  /// Runs once on a context that the engine keeps, and returns the outputs in host memory.
+  /// Runs once on a context that the engine keeps, and returns the outputs in host memory. An
+  /// in-place output is not among them: it is in its input.
   std::map<std::string, Tensor> run(const std::map<std::string, TensorView>& inputs) const;
 
  private:

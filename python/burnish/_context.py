@@ -16,6 +16,14 @@ if TYPE_CHECKING:
     from burnish._engine import Engine
 
 
+def require_writable(name: str, state: Borrowed) -> None:
+    if state.view._read_only:
+        raise InputError(
+            f'input "{name}" is updated in place, but cannot be written; pass a writable array '
+            "that is aligned and in the machine's byte order"
+        )
+
+
 def enqueue_into_new_arrays(
     engine: Engine, context: _core.Context, framework: Framework, stream: int
 ) -> dict[str, Any]:
@@ -39,6 +47,7 @@ class Context:
         self._lock = threading.Lock()
         self._bound: dict[str, Borrowed] = {}
         self._bound_outputs: dict[str, Any] = {}
+        self._bound_states: dict[str, Any] = {}
         self._outputs: dict[str, Any] = {}
         self._framework: Framework = _frameworks.NUMPY
         self._on_torch_stream = False
@@ -49,11 +58,16 @@ class Context:
         is_input = name in self._engine._input_names
         if not is_input and name in self._engine._output_names and borrowed.view._read_only:
             raise InputError(f'output "{name}" cannot be written in place; bind a writable array')
+        state = self._engine._states.get(name)
+        if state is not None:
+            require_writable(name, borrowed)
         with self._lock:
             self._native.bind(name, borrowed.view)
             self._bound[name] = borrowed
             if not is_input:
                 self._bound_outputs[name] = array
+            if state is not None:
+                self._bound_states[state] = array
             self._choose_framework()
 
     def unbind(self, name: str) -> None:
@@ -61,6 +75,8 @@ class Context:
             self._native.unbind(check.text("the name", name))
             self._bound.pop(name, None)
             self._bound_outputs.pop(name, None)
+            if name in self._engine._states:
+                self._bound_states.pop(self._engine._states[name], None)
             self._choose_framework()
 
     def _choose_framework(self) -> None:
@@ -89,7 +105,7 @@ class Context:
         with self._lock:
             self._outputs = {}
             made = enqueue_into_new_arrays(self._engine, self._native, self._framework, stream)
-            self._outputs = made | self._bound_outputs
+            self._outputs = made | self._bound_outputs | self._bound_states
 
     def synchronize(self) -> None:
         """Waits for the last run."""

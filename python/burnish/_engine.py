@@ -7,7 +7,7 @@ from typing import Any
 
 from burnish import _arguments as check
 from burnish import _core, _frameworks
-from burnish._context import Context, enqueue_into_new_arrays
+from burnish._context import Context, enqueue_into_new_arrays, require_writable
 from burnish._frameworks import HOST, TORCH, Borrowed, Framework
 from burnish._network import Model, native_network
 from burnish._progress import Progress, reporting
@@ -22,8 +22,11 @@ from burnish._records import (
 )
 
 
-def _tensor_infos(rows: list[tuple[str, str, list[int], list[str]]]) -> list[TensorInfo]:
-    return [TensorInfo(name, dtype, tuple(shape), tuple(axes)) for name, dtype, shape, axes in rows]
+def _tensor_infos(rows: list[tuple[str, str, list[int], list[str], str]]) -> list[TensorInfo]:
+    return [
+        TensorInfo(name, dtype, tuple(shape), tuple(axes), overwrites or None)
+        for name, dtype, shape, axes, overwrites in rows
+    ]
 
 
 def _borrow_all(inputs: object) -> dict[str, Borrowed]:
@@ -43,6 +46,8 @@ class Engine:
         self._gpu = int(native.device().partition(":")[2] or HOST)
         self._input_names = frozenset(info.name for info in self.inputs)
         self._output_names = tuple(info.name for info in self.outputs)
+        # By input name: the output that overwrites it.
+        self._states = {info.overwrites: info.name for info in self.outputs if info.overwrites}
         self._idle: list[_core.Context] = []
         self._captured: dict[object, _core.Context] = {}
 
@@ -125,16 +130,23 @@ class Engine:
         """Runs once, and returns new arrays of the inputs' kind, by output name.
 
         CUDA torch tensors run on torch's current stream, and the call does not wait for the GPU.
-        With any other inputs the outputs are complete on return.
+        With any other inputs the outputs are complete on return. An in-place output is the
+        very array that was passed as its input.
         """
         arrays = _borrow_all(inputs)
         framework, on_device = _frameworks.leading(list(arrays.values()), self._gpu)
+        outputs = {}
+        for name, output in self._states.items():
+            if name in arrays:
+                require_writable(name, arrays[name])
+                outputs[output] = inputs[name]
         if on_device and arrays.keys() == self._input_names:
-            outputs = self._run_in_place(arrays, framework)
-            return {name: outputs[name] for name in self._output_names}
-        # The library copies host inputs, and explains wrong names and devices.
-        on_host = self._native.run(_views(arrays))
-        return {name: framework.adopt(on_host[name]) for name in self._output_names}
+            outputs |= self._run_in_place(arrays, framework)
+        else:
+            # The library copies host inputs, and explains wrong names and devices.
+            on_host = self._native.run(_views(arrays))
+            outputs |= {name: framework.adopt(array) for name, array in on_host.items()}
+        return {name: outputs[name] for name in self._output_names}
 
     def _take_context(self) -> _core.Context:
         try:

@@ -16,12 +16,16 @@ class ShapeRange(NamedTuple):
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output. `shape` has -1 where the size varies, and `axes` has each as text."""
+    """An input or output. `shape` has -1 where the size varies, and `axes` has each as text.
+
+    `overwrites` names the input that holds an in-place output.
+    """
 
     name: str
     dtype: str
     shape: Shape
     axes: tuple[str, ...]
+    overwrites: str | None = None
 
 
 @dataclass(frozen=True)

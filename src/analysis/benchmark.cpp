@@ -90,6 +90,7 @@ class Rig {
     }
     for (const runtime::Port& port : module->outputs) {
       const Shape& shape = session_.output_shape(port.name);
+      if (port.overwrites >= 0) continue;
       if (runtime::depends_on_data(shape)) {
         unsized_outputs_.push_back({port.name});
         continue;
@@ -98,6 +99,9 @@ class Rig {
       session_.bind_output(port.name, outputs_.back().device);
     }
     for (const runtime::Port& port : module->inputs) add_input(port, shapes.at(port.name), options);
+    for (const runtime::Port& port : module->outputs) {
+      if (port.overwrites >= 0) inputs_[port.overwrites].is_state = true;
+    }
   }
 
   /// Queues `count` runs back to back, and waits for them.
@@ -134,6 +138,7 @@ class Rig {
   struct Mirror {
     TensorView host;
     TensorView device;
+    bool is_state = false;  ///< Then it stays on the device from run to run.
   };
 
   /// An output whose size depends on data, and the pinned memory that it is copied to.
@@ -168,7 +173,9 @@ class Rig {
 
   void copy_inputs() {
     if (!transfers_) return;
-    for (const Mirror& input : inputs_) copy(input.host, input.device);
+    for (const Mirror& input : inputs_) {
+      if (!input.is_state) copy(input.host, input.device);
+    }
   }
 
   void copy_outputs() {

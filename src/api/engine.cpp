@@ -15,10 +15,12 @@
 namespace burnish {
 namespace {
 
-std::vector<TensorInfo> describe(const std::vector<runtime::Port>& ports) {
+std::vector<TensorInfo> describe(const runtime::Module& module,
+                                 const std::vector<runtime::Port>& ports) {
   std::vector<TensorInfo> infos;
   for (const runtime::Port& port : ports) {
     TensorInfo& info = infos.emplace_back(TensorInfo{port.name, port.type.dtype});
+    if (port.overwrites >= 0) info.overwrites = module.inputs[port.overwrites].name;
     for (const Dim size : port.type.shape) {
       info.shape.push_back(size.is_constant() ? size.value() : -1);
       info.axes.push_back(to_string(size));
@@ -92,8 +94,12 @@ Engine Engine::refit(const Network& network, const RefitOptions& options) const 
 }
 
 Device Engine::device() const { return model_->module.backend->device(); }
-std::vector<TensorInfo> Engine::inputs() const { return describe(model_->module.inputs); }
-std::vector<TensorInfo> Engine::outputs() const { return describe(model_->module.outputs); }
+std::vector<TensorInfo> Engine::inputs() const {
+  return describe(model_->module, model_->module.inputs);
+}
+std::vector<TensorInfo> Engine::outputs() const {
+  return describe(model_->module, model_->module.outputs);
+}
 BuildStats Engine::stats() const { return model_->stats; }
 
 std::vector<Profile> Engine::profiles() const {
@@ -151,14 +157,14 @@ std::map<std::string, Tensor> Engine::run(const std::map<std::string, TensorView
   std::map<std::string, Tensor> outputs;
   for (const runtime::Port& port : model_->module.outputs) {
     const Shape& shape = session->output_shape(port.name);
-    if (runtime::depends_on_data(shape)) continue;
+    if (port.overwrites >= 0 || runtime::depends_on_data(shape)) continue;
     const Tensor output(port.type.dtype, shape);
     session->bind_output(port.name, output.view());
     outputs.emplace(port.name, output);
   }
   session->enqueue(nullptr);
   for (const runtime::Port& port : model_->module.outputs) {
-    if (outputs.contains(port.name)) continue;
+    if (port.overwrites >= 0 || outputs.contains(port.name)) continue;
     const TensorView& result = session->output(port.name);
     const Tensor& output = outputs[port.name] = Tensor(result.dtype, result.shape);
     if (output.size() > 0) model_->module.backend->copy(result, output.view(), nullptr);

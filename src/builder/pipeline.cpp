@@ -18,6 +18,7 @@
 #include "ir/origin.h"
 #include "ir/scopes.h"
 #include "ops/import.h"
+#include "passes/in_place_outputs.h"
 #include "passes/pad_outputs.h"
 #include "passes/passes.h"
 
@@ -69,6 +70,7 @@ PortableModel optimize(const onnx::Model& model, const BuildOptions& options,
     return passes::assign_precision(std::move(part), {options.precision, options.layer_precisions},
                                     reporter);
   });
+  graph = passes::mark_in_place_outputs(std::move(graph), options.in_place_outputs);
   PortableModel portable = make_portable(graph, settle_profiles(graph, signature, reporter),
                                          options, keeps_weights_apart);
   portable.files = model.files;
@@ -94,7 +96,8 @@ runtime::Variant lower(const PortableModel& model, const ops::SizeProfile& profi
 std::vector<runtime::Port> ports_of(const ir::Graph& graph, const std::vector<ir::Port>& ports) {
   std::vector<runtime::Port> typed;
   typed.reserve(ports.size());
-  for (const ir::Port& port : ports) typed.push_back({port.name, graph[port.node].type});
+  for (const ir::Port& port : ports)
+    typed.push_back({port.name, graph[port.node].type, port.overwrites});
   return typed;
 }
 

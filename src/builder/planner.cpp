@@ -10,6 +10,7 @@
 
 #include "builder/tuning_sizes.h"
 #include "ir/scopes.h"
+#include "kernel/in_place.h"
 #include "passes/passes.h"
 
 namespace burnish::builder {
@@ -206,6 +207,29 @@ class Planner {
     if (!read.sizes.empty()) add(read, read.scalars);
   }
 
+  /// Whether no action after this stage's segment can read the input's memory.
+  bool is_last_use(size_t index, NodeId input) const {
+    const auto takes = [&](NodeId id) { return std::ranges::count(graph_[id].inputs, input) > 0; };
+    for (size_t i = 0; i < stages_.size(); ++i) {
+      // The result of a branch or a loop may be its operand itself.
+      if (std::ranges::any_of(stages_[i].controls, takes)) return false;
+      if (i > index && std::ranges::binary_search(stages_[i].members, input)) return false;
+    }
+    return std::ranges::count(graph_.outputs, input, &ir::Port::node) == 0;
+  }
+
+  /// The position among a segment's inputs of the one that this stored value may overwrite, or -1.
+  int overwritable(size_t index, NodeId id, const Registers& inputs) {
+    for (const ir::Port& output : graph_.outputs) {
+      if (output.node != id || output.overwrites < 0) continue;
+      const NodeId input = graph_.inputs[output.overwrites].node;
+      const auto found = std::ranges::find(inputs, register_of(input));
+      if (found != inputs.end() && is_last_use(index, input))
+        return static_cast<int>(found - inputs.begin());
+    }
+    return -1;
+  }
+
   void add_segment(size_t index) {
     const std::vector<NodeId>& members = stages_[index].members;
     runtime::Launch launch{variant_.segments.size()};
@@ -221,7 +245,8 @@ class Planner {
       }
     }
     for (const NodeId id : stages_[index].stored) {
-      part.outputs.push_back({"", position_in(members, id)});
+      part.outputs.push_back(
+          {"", position_in(members, id), overwritable(index, id, launch.inputs)});
       launch.outputs.push_back(register_of(id));
       segment.outputs.push_back(graph_[id].type);
     }
@@ -232,8 +257,14 @@ class Planner {
         return std::ranges::count(segment.symbols, symbol) > 0;
       });
     });
+    const std::vector<ir::Port> outputs = part.outputs;
+    if (std::ranges::any_of(outputs, [](const ir::Port& port) { return port.overwrites >= 0; }))
+      part.constraints = graph_.constraints;  // They can show that updates do not meet.
     segment.program = kernel::lower(passes::merge_siblings(std::move(part), keeps_weights_apart_),
                                     backend_.target());
+    for (int i = 0; i < std::ssize(outputs); ++i)
+      launch.in_place.push_back(kernel::is_in_place(segment.program, i) ? outputs[i].overwrites
+                                                                        : -1);
     variant_.segments.push_back(std::move(segment));
     add(launch, launch.inputs);
   }

@@ -189,7 +189,7 @@ class ModelEncoder {
   }
 
   Offset<schema::Port> table(const ir::Port& port) {
-    return schema::CreatePort(out_, out_.CreateString(port.name), port.node);
+    return schema::CreatePort(out_, out_.CreateString(port.name), port.node, port.overwrites);
   }
 
   Offset<schema::Constraint> table(const ir::Constraint& constraint) {
@@ -265,6 +265,7 @@ class ModelDecoder {
       weights_.push_back(read(*weight, source));
     for (const std::string& name : strings(stored_.source_names())) names_.add(name);
     model_.graph = read_graph(stored_);
+    read_overwrites();
     check_input_sizes();
     for (const schema::Profile* profile : *stored_.profiles()) add(*profile);
     require(!model_.profiles.empty(), "it has no profile");
@@ -358,6 +359,19 @@ class ModelDecoder {
   static ir::Port read(const schema::Port& port, const ir::Graph& graph) {
     require(port.node() < graph.nodes.size(), "a port has no node");
     return {port.name()->str(), port.node()};
+  }
+
+  void read_overwrites() {
+    ir::Graph& graph = model_.graph;
+    for (flatbuffers::uoffset_t i = 0; i < graph.outputs.size(); ++i) {
+      const int input = stored_.outputs()->Get(i)->overwrites();
+      if (input == -1) continue;
+      require(input >= 0 && input < std::ssize(graph.inputs) &&
+                  graph[graph.inputs[input].node].type == graph[graph.outputs[i].node].type &&
+                  std::ranges::count(graph.outputs, input, &ir::Port::overwrites) == 0,
+              "an output does not fit the input that it overwrites");
+      graph.outputs[i].overwrites = input;
+    }
   }
 
   void check_input_sizes() const {

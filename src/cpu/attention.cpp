@@ -84,7 +84,8 @@ class AttentionJob {
       const int64_t key_head = block.head / (heads_ / key_heads_);
       const Matrix k{k_.dtype, k_.at(launch, block.batch, key_head, 0), 0, 0, 1, k_.strides[2]};
       const Matrix v{v_.dtype, v_.at(launch, block.batch, key_head, 0), 0, 0, v_.strides[2], 1};
-      const int64_t end = std::min(part_start(blocks(), parts_, part + 1) * kBlockQueries, queries_);
+      const int64_t end =
+          std::min(part_start(blocks(), parts_, part + 1) * kBlockQueries, queries_);
       block.first = part_start(blocks(), parts_, part) * kBlockQueries;
       block.count = end - block.first;
       const Packed packed = panels_for(most_keys(launch, block));
@@ -160,7 +161,8 @@ class AttentionJob {
     return {spare, down == 0 ? 0 : keys, 1};
   }
 
-  void attend(const Launch& launch, const Block& block, const Packed& packed, std::byte* scratch) const {
+  void attend(const Launch& launch, const Block& block, const Packed& packed,
+              std::byte* scratch) const {
     const int64_t keys = most_keys(launch, block);
     const int64_t width = problem_.width;
     float* q = wide_queries_.in(scratch);
@@ -192,7 +194,8 @@ class AttentionJob {
     if (keys > 0) update(ir::Fn::div, sums, {totals.data(), 1, 0});
     for (int64_t r = 0; r < block.count; ++r) {
       float* row = sums.data + r * sums.stride;
-      if (keys_of(launch, block, r) == 0 || (problem_.zero_masked_rows && std::isnan(totals[r]))) std::fill_n(row, sums.columns, 0.0F);
+      if (keys_of(launch, block, r) == 0 || (problem_.zero_masked_rows && std::isnan(totals[r])))
+        std::fill_n(row, sums.columns, 0.0F);
       simd_.narrow(result_.dtype, row, result_.at(launch, block.batch, block.head, block.first + r),
                    sums.columns);
     }
@@ -217,8 +220,10 @@ class AttentionJob {
   Layout::Array<float> packed_keys_ = scratch_.add<float>(largest_.keys.elements());
   Layout::Array<float> packed_values_ = scratch_.add<float>(largest_.values.elements());
   Layout::Array<float> wide_queries_ = scratch_.add<float>(kBlockQueries * problem_.width);
-  Layout::Array<float> scores_ = scratch_.add<float>(kBlockQueries * largest_.keys.padded_columns());
-  Layout::Array<float> sums_ = scratch_.add<float>(kBlockQueries * largest_.values.padded_columns());
+  Layout::Array<float> scores_ =
+      scratch_.add<float>(kBlockQueries * largest_.keys.padded_columns());
+  Layout::Array<float> sums_ =
+      scratch_.add<float>(kBlockQueries * largest_.values.padded_columns());
   Layout::Array<float> wide_bias_ = scratch_.add<float>(kBlockQueries * keys_);
 };
 

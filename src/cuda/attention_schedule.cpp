@@ -67,13 +67,16 @@ KernelSource write(const Problem& problem, const Blocking& blocking) {
       "struct Problem {{\nusing Element = {};\nusing Bias = {};\nusing Index = ::Index;\n"
       "static constexpr int kThreads = {}, kKeyTile = {}, kWarpQueries = {}, kWidth = {}, "
       "kValueWidth = {}, kTeam = {}, kSplit = {};\n"
-      "static constexpr bool kHasBias = {}, kHasCounts = {}, kZeroMaskedRows = {}, kVectorLoads = {}, "
+      "static constexpr bool kHasBias = {}, kHasCounts = {}, kZeroMaskedRows = {}, kVectorLoads = "
+      "{}, "
       "kWholeKeyTiles = {};\n"
       "static INLINE float scale() {{ return {}; }}\n",
       short_name(a.dtype), short_name(a.bias ? problem.slots[a.bias->slot].dtype : a.dtype),
       32 * blocking.warps, blocking.key_tile, blocking.warp_queries, a.width, a.value_width,
-      team_size(a), blocking.split, a.bias.has_value(), a.key_counts.has_value(), a.zero_masked_rows, has_vector_loads(a),
-      !a.key_counts && blocking.family != Family::decode && provably_multiple(a.keys, blocking.key_tile),
+      team_size(a), blocking.split, a.bias.has_value(), a.key_counts.has_value(),
+      a.zero_masked_rows, has_vector_loads(a),
+      !a.key_counts && blocking.family != Family::decode &&
+          provably_multiple(a.keys, blocking.key_tile),
       literal(DType::float32, {.real = a.scale}));
   for (const auto& [name, size] : {std::pair{"heads", a.heads},
                                    {"key_heads", a.key_heads},
@@ -97,7 +100,8 @@ KernelSource write(const Problem& problem, const Blocking& blocking) {
              {counts->slot, counts->offset, {counts->strides[0], 0, counts->strides[1]}});
   }
 
-  constexpr std::array kHeaders{"attention_tiles.cuh", "attention_rows.cuh", "attention_decode.cuh"};
+  constexpr std::array kHeaders{"attention_tiles.cuh", "attention_rows.cuh",
+                                "attention_decode.cuh"};
   std::string attributes = fmt::format("__launch_bounds__({})", 32 * blocking.warps);
   if (blocking.split > 1) attributes += fmt::format(" __cluster_dims__({}, 1, 1)", blocking.split);
   KernelSource source = f.kernel(kHeaders.at(static_cast<size_t>(blocking.family)), text + "};\n",
@@ -128,12 +132,11 @@ std::vector<Schedule> attention_schedules(const Problem& problem, const Hardware
   const AttentionProblem& a = *problem.attention();
   std::vector<Schedule> schedules;
   const auto add = [&](const Blocking& blocking) {
-    schedules.push_back(
-        {blocking.name(),
-         [&a, blocking, hardware](const Sizes& sizes) {
-           return estimate(a, blocking, hardware, sizes);
-         },
-         [&problem, blocking] { return write(problem, blocking); }});
+    schedules.push_back({blocking.name(),
+                         [&a, blocking, hardware](const Sizes& sizes) {
+                           return estimate(a, blocking, hardware, sizes);
+                         },
+                         [&problem, blocking] { return write(problem, blocking); }});
   };
   const bool tensor_cores = hardware.capability >= 80 && is_half(a.dtype) && has_vector_loads(a);
   for (const int warps : {4, 8, 2, 1}) {

@@ -178,7 +178,9 @@ class FusedWriter {
         value_type(kernel_.body[value].dtype), shape_.width,
         body_.for_lanes(fmt::format("result[lane] = {};\n", body_.value(value))),
         body_.store(i, "result"));
-    write_values({value}, each_point ? statement : "");
+    std::vector<int> needed = kernel_.body[i].positions;
+    needed.push_back(value);
+    write_values(needed, each_point ? statement : "");
     if (!each_point) text_ += statement;
   }
 

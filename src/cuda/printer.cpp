@@ -228,11 +228,13 @@ std::string BodyPrinter::compute(int i) const {
 
 std::string BodyPrinter::store(int i, const std::string& lanes) const {
   const Instr& instr = kernel_.body[i];
+  const std::string guard = instr.guards.empty() ? "" : "if (" + condition(instr.guards) + ") ";
   if (const std::optional<std::string> address = packet_address(instr)) {
-    return fmt::format("store_packet({}, {});\n", *address, lanes);
+    return fmt::format("{}store_packet({}, {});\n", guard, *address, lanes);
   }
-  return for_lanes(fmt::format("{}[{}] = convert<{}>({}[lane]);\n", formulas_.pointer(instr.slot),
-                               formulas_(instr.expr), short_name(instr.dtype), lanes));
+  return for_lanes(fmt::format("{}{}[{}] = convert<{}>({}[lane]);\n", guard,
+                               formulas_.pointer(instr.slot), formulas_(instr.expr),
+                               short_name(instr.dtype), lanes));
 }
 
 std::string BodyPrinter::prefetch(int i) const {

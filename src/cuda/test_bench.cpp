@@ -113,6 +113,13 @@ std::vector<backend::Measurement> TestBench::measure(
     for (size_t i = 0; i < repeats; ++i)
       calls[i].pointers.push_back(next + i % copies[slot] * bytes[slot]);
   }
+  if (const auto* attention = problem.attention(); attention != nullptr && attention->key_counts) {
+    // Random counts would leave nothing to time. These are clamped to the number of keys.
+    const int slot = attention->key_counts->slot;
+    check(driver().cuMemsetD8Async(device_address(calls[0].pointers[slot]), 1,
+                                   bytes[slot] * copies[slot], stream_.get()),
+          "preparing to tune");
+  }
   void* const result = calls[0].pointers[written];
   const kernel::Slot& output = problem.slots[written];
 

@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <set>
 
 #include "ir/functions.h"
 #include "ir/rewrite.h"
 #include "kernel/direct.h"
+#include "kernel/in_place.h"
 #include "kernel/prepare.h"
 
 namespace burnish::kernel {
@@ -40,16 +42,33 @@ Value with_stages(const ir::Node& node, Values in, const Target& target) {
   return in[0].builder->emit(node.op, in);
 }
 
+/// Whether anything but the Scatter reads the elements that it replaces.
+bool shares_data(const ir::Rewriter& rewriter, ir::NodeId scatter) {
+  const ir::Graph& graph = rewriter.old();
+  const std::vector<ir::NodeId>& operands = graph[scatter].inputs;
+  for (ir::NodeId id = operands[0]; rewriter.uses().single(id); id = graph[id].inputs[0]) {
+    if (graph[id].is<ir::Input, ir::Scatter>())
+      return std::ranges::count(operands, operands[0]) > 1;
+  }
+  return true;
+}
+
 }  // namespace
 
 ir::Graph add_stages(ir::Graph graph, const Target& target) {
-  if (std::ranges::any_of(graph.nodes, has_stages)) {
-    graph = ir::Rewriter::run(graph,
-                              [&](ir::Rewriter& rewriter, ir::NodeId id) -> std::optional<Value> {
-                                if (!has_stages(graph[id])) return std::nullopt;
-                                return with_stages(graph[id], rewriter.operands(id), target);
-                              });
+  std::set<ir::NodeId> in_place;
+  for (ir::Port& output : graph.outputs) {
+    const std::vector<ir::NodeId> scatters = in_place_scatters(graph, output);
+    if (scatters.empty()) output.overwrites = -1;
+    in_place.insert(scatters.begin(), scatters.end());
   }
+  const auto rule = [&](ir::Rewriter& rewriter, ir::NodeId id) -> std::optional<Value> {
+    if (!has_stages(graph[id])) return std::nullopt;
+    if (!in_place.contains(id)) return with_stages(graph[id], rewriter.operands(id), target);
+    return stage_in_place(*graph[id].as<ir::Scatter>(), rewriter.operands(id),
+                          shares_data(rewriter, id), graph.constraints);
+  };
+  if (std::ranges::any_of(graph.nodes, has_stages)) graph = ir::Rewriter::run(graph, rule);
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
     ir::NodeId& node = graph.outputs[i].node;
     node = graph.add(ir::Stage{kAnyStrides, static_cast<int64_t>(i)}, {node});

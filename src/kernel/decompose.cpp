@@ -128,7 +128,8 @@ std::optional<Value> decompose_node(ir::Rewriter& graph, ir::NodeId id) {
   if (const auto* op = node.as<ir::Norm>()) return norm(in[0], *op);
   if (const auto* op = node.as<ir::Pool>()) return pool(in[0], *op, node.type.shape);
   if (const auto* op = node.as<ir::Attention>()) {
-    return has_attention_kernel(in, *op) ? std::nullopt : std::optional(attention_by_products(in, *op));
+    return has_attention_kernel(in, *op) ? std::nullopt
+                                         : std::optional(attention_by_products(in, *op));
   }
   if (const auto* op = node.as<ir::Conv>()) {
     const bool depthwise = op->groups > 1 && in[1].shape()[1] == 1;

@@ -34,12 +34,6 @@ Value in_three(Value x, int64_t first, int64_t last) {
                      product({axes + last, x.shape().end()})});
 }
 
-/// Whether it only counts along an axis, and stays below `size`.
-bool counts_within(Value index, Dim size) {
-  while (index.node().is<ir::Reshape, ir::Broadcast>()) index = index.operand(0);
-  return index.node().is<ir::Iota>() && provably_le(index.shape()[0], size);
-}
-
 /// One index for several axes, which is out of range if any of its parts is.
 Value joint_index(const Values& indices, const Dims& sizes) {
   if (indices.size() == 1) return cast(indices[0], DType::int64);
@@ -90,6 +84,11 @@ Value in_form(const ir::Op& op, const Values& in) {
 }
 
 }  // namespace
+
+bool counts_within(Value index, Dim size) {
+  while (index.node().is<ir::Reshape, ir::Broadcast>()) index = index.operand(0);
+  return index.node().is<ir::Iota>() && provably_le(index.shape()[0], size);
+}
 
 Value stage_direct(const ir::Op& op, const ir::Type& type, const Values& operands) {
   if (product(type.shape) == 0)

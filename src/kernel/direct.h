@@ -20,6 +20,9 @@ namespace burnish::kernel {
 /// A direct primitive in the form above, with a Stage before each operand.
 ir::Value stage_direct(const ir::Op& op, const ir::Type& type, const ir::Values& operands);
 
+/// Whether the index only counts along an axis, and stays below `size`.
+bool counts_within(ir::Value index, Dim size);
+
 /// An operand at one shape, with axes of size 1 in front to make three.
 struct Box {
   int64_t offset = 0;

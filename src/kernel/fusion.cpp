@@ -189,7 +189,7 @@ class Grouper {
   bool join_reduction(NodeId id, const Path& path) {
     Group& group = groups_[path.group];
     const Node& root = graph_[path.group];
-    if (path.guarded || group.anchor || root.is<ir::Concat>()) return false;
+    if (path.guarded || group.anchor || root.is<ir::Concat, ir::Scatter>()) return false;
     const bool aligned = path.site == path.group;
     if (!group.reduction) {
       const bool rows = aligned && root.type.shape == reduced_shape(id);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/fail.h"
+
 namespace burnish::kernel {
 namespace {
 
@@ -38,6 +40,13 @@ std::vector<AxisGroup> match_axes(const Dims& from, const Dims& to) {
     group.to_end = j;
     groups.push_back(group);
   }
+}
+
+Dims axis_variables(const char* prefix, const Dims& shape) {
+  Dims index;
+  for (const Dim size : shape)
+    index.push_back(size == 1 ? 0 : Dim::index(fmt::format("{}{}", prefix, index.size()), size));
+  return index;
 }
 
 Dims unflatten(Dim flat, const Dims& shape) {

@@ -17,6 +17,9 @@ struct AxisGroup {
 /// The finest groups that can be proved. The shapes must have the same number of elements.
 std::vector<AxisGroup> match_axes(const Dims& from, const Dims& to);
 
+/// One index variable for each axis that has more than one position.
+Dims axis_variables(const char* prefix, const Dims& shape);
+
 /// The row-major position `flat` as an index into `shape`.
 Dims unflatten(Dim flat, const Dims& shape);
 

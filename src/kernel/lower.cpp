@@ -6,8 +6,10 @@
 
 #include "core/fail.h"
 #include "core/tensor.h"
+#include "ir/functions.h"
 #include "ir/origin.h"
 #include "kernel/fusion.h"
+#include "kernel/in_place.h"
 #include "kernel/index_map.h"
 #include "kernel/layout.h"
 #include "kernel/prepare.h"
@@ -18,14 +20,6 @@ namespace {
 
 using ir::Node;
 using ir::NodeId;
-
-/// One index variable for each axis that has more than one position.
-Dims axis_variables(const char* prefix, const Dims& shape) {
-  Dims index;
-  for (const Dim size : shape)
-    index.push_back(size == 1 ? 0 : Dim::index(fmt::format("{}{}", prefix, index.size()), size));
-  return index;
-}
 
 ir::WeightRef reordered(const ir::WeightRef& weight, const Shape& order) {
   Shape moving = order;
@@ -46,9 +40,14 @@ class Assembler {
   Program run() {
     for (size_t i = 0; i < graph_.inputs.size(); ++i)
       allocate(graph_.inputs[i].node, Role::input, static_cast<int>(i));
-    for (size_t i = 0; i < graph_.outputs.size(); ++i)
-      allocate(graph_.outputs[i].node, Role::output, static_cast<int>(i));
-    for (const ir::Port& output : graph_.outputs) lend_output(output.node);
+    for (int i = 0; i < std::ssize(graph_.outputs); ++i) {
+      if (graph_.outputs[i].overwrites >= 0) {
+        lend_input(i);
+      } else {
+        allocate(graph_.outputs[i].node, Role::output, i);
+        lend_output(graph_.outputs[i].node);
+      }
+    }
     // Outer concats first, so that nested ones share their memory.
     for (auto entry = groups_.rbegin(); entry != groups_.rend(); ++entry) {
       if (graph_[entry->first].is<ir::Concat>()) lend_slices(entry->first);
@@ -63,6 +62,8 @@ class Assembler {
         add_concat_copies(id);
       } else if (node.is<ir::Attention>()) {
         add_attention(id);
+      } else if (is_in_place_scatter(graph_, node)) {
+        add_updates(id);
       } else if (node.is_direct()) {
         add_direct(id);
       } else if (group.anchor) {
@@ -73,6 +74,8 @@ class Assembler {
     }
     return std::move(program_);
   }
+
+  const std::vector<Overwrite>& overwrites() const { return overwrites_; }
 
  private:
   const View& allocate(NodeId id, Role role, int port = -1, ir::WeightRef weight = nullptr) {
@@ -104,6 +107,21 @@ class Assembler {
     views_[id] = View{views_[output].value().buffer, 0,
                       strides_in_order(graph_[id].type.shape, orders_[id])};
     lent_outputs_.insert(output);
+  }
+
+  /// Lets scatters write the caller's input. Each state of that memory is a buffer of its own.
+  void lend_input(int output) {
+    const ir::Port& port = graph_.outputs[output];
+    int before = views_[graph_.inputs[port.overwrites].node].value().buffer;
+    const std::vector<NodeId> scatters = in_place_scatters(graph_, port);
+    for (auto id = scatters.rbegin(); id != scatters.rend(); ++id) {
+      const int after = allocate(*id, Role::input, port.overwrites).buffer;
+      views_[*id].emplace(view_in_input(graph_, *id).value()).buffer = after;
+      overwrites_.push_back({std::exchange(before, after), after, output});
+    }
+    views_[port.node] =
+        View{before, 0, strides_in_order(graph_[port.node].type.shape, orders_[port.node])};
+    lent_outputs_.insert(port.node);
   }
 
   /// The part of a concat's memory that each operand fills.
@@ -164,22 +182,20 @@ class Assembler {
     }
     std::optional<View> view = locate(base);
     if (!view || !guards.empty()) return std::nullopt;
-    const auto is_direct = [&](NodeId reader) { return graph_[reader].is_direct(); };
+    // Only our own kernels may read the caller's memory. For a cache that is worth losing cuDNN.
+    const auto reads_ports = [&](NodeId id) {
+      const Node& reader = graph_[id];
+      if (const auto* attention = reader.as<ir::Attention>())
+        return attention->key_counts || graph_[base].is<ir::Scatter>();
+      return reader.is_direct() && !is_in_place_scatter(graph_, reader);
+    };
     if (program_.buffers[view->buffer].role == Role::input &&
-        !std::ranges::all_of(uses_.consumers(stage), is_direct)) {
+        !std::ranges::all_of(uses_.consumers(stage), reads_ports)) {
       return std::nullopt;
     }
 
-    Dim rest = view->address(index);
-    view->strides.clear();
-    for (const Dim variable : variables) {
-      const std::optional<Dim> stride = variable == 0 ? Dim(0) : slope(rest, variable);
-      if (!stride) return std::nullopt;
-      view->strides.push_back(*stride);
-      rest = rest - *stride * variable;
-    }
-    view->offset = rest;
-    return suits_readers(stage, *view) ? view : std::nullopt;
+    view = strided_view(view->buffer, view->address(index), variables);
+    return view && suits_readers(stage, *view) ? view : std::nullopt;
   }
 
   bool suits_readers(NodeId stage, View& view) const {
@@ -224,6 +240,14 @@ class Assembler {
     }
     step.store(views_[id].value(), index, step.compute(id, index));
     finish_kernel(step, index, orders_[id], inner);
+  }
+
+  void add_updates(NodeId scatter) {
+    StepBuilder step = start_step();
+    const ir::Type& updates = graph_[graph_[scatter].inputs.back()].type;
+    const Dims index = axis_variables("i", updates.shape);
+    step.store_update(scatter, views_[scatter].value(), index);
+    finish_kernel(step, index, ir::axis_range(0, updates.rank()), {});
   }
 
   void finish_kernel(StepBuilder& step, const Dims& index, const Shape& order, const Dims& inner) {
@@ -328,11 +352,12 @@ class Assembler {
                              rows_of(operand_view(node, 1)),
                              rows_of(operand_view(node, 2)),
                              rows_of(views_[id].value())};
-    if (node.inputs.size() == 4) {
-      Operand& bias = problem.bias.emplace(step.operand(operand_view(node, 3)));
-      for (size_t i = 0; i < 4; ++i) {
-        if (graph_.operand(node, 3).type.shape[i] == 1) bias.strides[i] = 0;
+    for (size_t i = 3; i < node.inputs.size(); ++i) {
+      Operand operand = step.operand(operand_view(node, i));
+      for (size_t axis = 0; axis < operand.strides.size(); ++axis) {
+        if (graph_.operand(node, i).type.shape[axis] == 1) operand.strides[axis] = 0;
       }
+      (op.key_counts && i + 1 == node.inputs.size() ? problem.key_counts : problem.bias) = operand;
     }
     step.problem().anchor = problem;
     program_.steps.push_back(step.finish());
@@ -359,6 +384,7 @@ class Assembler {
   std::vector<Shape> orders_;
   std::vector<std::optional<View>> views_;
   std::set<NodeId> lent_outputs_;
+  std::vector<Overwrite> overwrites_;
   Program program_;
 };
 
@@ -367,8 +393,14 @@ class Assembler {
 Program lower(const ir::Graph& graph, const Target& target) {
   ir::Graph prepared = decompose(graph);
   if (target.vector_operands) prepared = pad_channels(prepared);
-  prepared = add_stages(std::move(prepared), target);
-  return Assembler(prepared, target).run();
+  while (true) {
+    const ir::Graph staged = add_stages(prepared, target);
+    Assembler assembler(staged, target);
+    Program program = assembler.run();
+    const std::vector<int> unsafe = order_overwrites(program, assembler.overwrites());
+    if (unsafe.empty()) return program;
+    for (const int output : unsafe) prepared.outputs[output].overwrites = -1;
+  }
 }
 
 }  // namespace burnish::kernel

@@ -13,6 +13,7 @@ ir::Graph decompose(const ir::Graph& graph);
 ir::Graph pad_channels(const ir::Graph& graph);
 
 /// Gives matrix products one batch axis, and puts a Stage before each anchor operand and output.
+/// An output still overwrites its input only if scatters write it in place.
 ir::Graph add_stages(ir::Graph graph, const Target& target);
 
 }  // namespace burnish::kernel

@@ -31,6 +31,17 @@ Dim View::address(const Dims& index) const {
   return recombine(sum);
 }
 
+std::optional<View> strided_view(int buffer, Dim address, const Dims& variables) {
+  View view{buffer, address};
+  for (const Dim variable : variables) {
+    const std::optional<Dim> stride = variable == 0 ? Dim(0) : slope(view.offset, variable);
+    if (!stride) return std::nullopt;
+    view.strides.push_back(*stride);
+    view.offset = view.offset - *stride * variable;
+  }
+  return view;
+}
+
 int StepBuilder::slot_for(int buffer, bool exclusive) {
   const auto next = static_cast<int>(step_.buffers.size());
   const int slot = exclusive ? next : shared_slots_.try_emplace(buffer, next).first->second;
@@ -67,13 +78,37 @@ int StepBuilder::choose(DType dtype, const Dims& guards, int inside, int outside
       {.kind = Kind::choose, .dtype = dtype, .operands = {inside, outside}, .guards = guards});
 }
 
-void StepBuilder::store(const View& view, const Dims& index, int value) {
+Dim StepBuilder::position(int pick, Dim extent) {
+  const Dim variable = Dim::index(fmt::format("p{}", positions_.size()), extent);
+  positions_.push_back(
+      emit({.kind = Kind::position, .dtype = DType::int64, .operands = {pick}, .expr = variable}));
+  return variable;
+}
+
+void StepBuilder::store(const View& view, const Dims& index, int value, const Dims& guards) {
   // A slot of its own keeps a concat's slices apart when one is computed from another.
   emit({.kind = Kind::store,
         .dtype = program_.buffers[view.buffer].dtype,
         .operands = {value},
         .slot = slot_for(view.buffer, true),
-        .expr = view.address(index)});
+        .expr = view.address(index),
+        .guards = guards});
+}
+
+void StepBuilder::store_update(NodeId scatter, const View& view, const Dims& index) {
+  const Node& node = graph_[scatter];
+  add_sources(scatter);
+  const auto picks = index.begin() + node.as<ir::Scatter>()->axis;
+  const auto picks_end = picks + graph_.operand(node, 1).type.rank();
+  Dims target(index.begin(), picks);
+  Dims guards;
+  for (size_t i = 1; i + 1 < node.inputs.size(); ++i) {
+    const Dim size = node.type.shape[target.size()];
+    target.push_back(position(read(node.inputs[i], {picks, picks_end}), size + 1));
+    guards.push_back(size - 1 - target.back());
+  }
+  target.insert(target.end(), picks_end, index.end());
+  store(view, target, read(node.inputs.back(), index), guards);
 }
 
 int StepBuilder::read(NodeId id, const Dims& index, const Dims& guards) {
@@ -166,10 +201,7 @@ int StepBuilder::compute_gather(const Node& node, const Dims& index, Dims guards
   for (size_t i = 1; i < node.inputs.size(); ++i) {
     const int pick = read(node.inputs[i], {index.begin() + axis, picks_end}, guards);
     const Dim size = data[source.size()];
-    const Dim variable = Dim::index(fmt::format("p{}", positions_.size()), size);
-    positions_.push_back(emit(
-        {.kind = Kind::position, .dtype = DType::int64, .operands = {pick}, .expr = variable}));
-    source.push_back(variable);
+    source.push_back(position(pick, size));
     add_guard(guards, size - 1);
   }
   source.insert(source.end(), picks_end, index.end());

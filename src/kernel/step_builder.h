@@ -19,6 +19,9 @@ struct View {
   Dim address(const Dims& index) const;
 };
 
+/// The view that has this address at `variables`, one for each axis, if it has fixed strides.
+std::optional<View> strided_view(int buffer, Dim address, const Dims& variables);
+
 class StepBuilder {
  public:
   /// Gives the view of a value that is in memory, and nothing for one that must be computed.
@@ -41,7 +44,9 @@ class StepBuilder {
   int compute(ir::NodeId id, const Dims& index, const Dims& guards = {});
   /// Loads the element if it is in memory, and else computes it.
   int read(ir::NodeId id, const Dims& index, const Dims& guards = {});
-  void store(const View& view, const Dims& index, int value);
+  void store(const View& view, const Dims& index, int value, const Dims& guards = {});
+  /// Stores one update of a Scatter that works in place, at the place that its indices give.
+  void store_update(ir::NodeId scatter, const View& view, const Dims& index);
 
   Step finish() { return std::move(step_); }
 
@@ -49,6 +54,7 @@ class StepBuilder {
   int slot_for(int buffer, bool exclusive);
   int emit(Instr instr);
   int constant(DType dtype, Scalar value);
+  Dim position(int pick, Dim extent);
   int choose(DType dtype, const Dims& guards, int inside, int outside);
   int compute_view(ir::NodeId id, const Dims& index, const Dims& guards);
   int compute_concat(const ir::Node& node, const Dims& index, const Dims& guards);

@@ -52,7 +52,8 @@ void apply_positions(const OnnxNode& node, Attender& attender, Dim past) {
   };
   Value query = attender.query_positions(past);
   if (node.has_input(6)) {
-    const Value valid = cast(with_shape(node.input(6), {shape[0]}, "nonpad_kv_seqlen"), DType::int64);
+    const Value valid =
+        cast(with_shape(node.input(6), {shape[0]}, "nonpad_kv_seqlen"), DType::int64);
     query = attender.query_positions(-shape[2]) + along_axis(valid, 0, 4);
     // The queries are the last of the valid keys.
     const Value all = along_axis(valid, 0, 2);

@@ -67,7 +67,7 @@ class StateTypes {
     // A widening moves behind the nodes that only place elements, and there meets its inverse.
     Values x = rewriter.operands(id);
     const bool combines = node.is<Scatter>() && node.as<Scatter>()->combine;
-    if (!is_float_cast(x[0].node(), x[0]) || combines ||
+    if (!is_float_cast(x[0]) || combines ||
         size_of(x[0].operand(0).dtype()) >= size_of(node.type.dtype)) {
       return std::nullopt;
     }
@@ -81,8 +81,8 @@ class StateTypes {
     return node.is<Reshape, Transpose>() || node.is(Fn::cast);
   }
 
-  static bool is_float_cast(const Node& node, Value x) {
-    return node.is(Fn::cast) && is_float(x.dtype()) && is_float(x.operand(0).dtype());
+  static bool is_float_cast(Value x) {
+    return x.node().is(Fn::cast) && is_float(x.dtype()) && is_float(x.operand(0).dtype());
   }
 
   /// A cache that is wider than the attention is read as it is, which is only more exact.
@@ -90,8 +90,9 @@ class StateTypes {
     const Node& node = rewriter.old()[id];
     Values x = rewriter.operands(id);
     for (size_t i = 1; i <= 2; ++i) {
-      if (!is_float_cast(x[i].node(), x[i]) || x[i].operand(0).dtype() != DType::float32 ||
-          !is_half(node.type.dtype) || !is_state_[rewriter.old()[node.inputs[i]].inputs[0]]) {
+      const Node& given = rewriter.old().operand(node, i);
+      if (!is_half(node.type.dtype) || !given.is(Fn::cast) || !is_state_[given.inputs[0]] ||
+          !is_float_cast(x[i]) || x[i].operand(0).dtype() != DType::float32) {
         return std::nullopt;
       }
       x[i] = x[i].operand(0);

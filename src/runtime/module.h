@@ -19,6 +19,8 @@ namespace burnish::runtime {
 struct Port {
   std::string name;
   ir::Type type;
+  /// Of an output: the position of the input whose memory it overwrites, or -1.
+  int overwrites = -1;
 };
 
 /// How one step of a program is run.

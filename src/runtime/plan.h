@@ -23,6 +23,8 @@ struct Launch {
   std::size_t segment = 0;
   Registers inputs;
   Registers outputs;
+  /// By output: the position of the input in whose memory the segment leaves it, or -1.
+  std::vector<int> in_place;
 };
 
 /// A size and the node that it belongs to.

@@ -86,6 +86,7 @@ void Runner::perform(const Launch& launch) {
   ports_.clear();
   for (const Register input : launch.inputs) ports_.push_back(held_[input].data);
   for (size_t i = 0; i < launch.outputs.size(); ++i) {
+    if (launch.in_place[i] >= 0) targets_[launch.outputs[i]] = ports_[launch.in_place[i]];
     ports_.push_back(create(launch.outputs[i], segment.outputs[i].dtype, linked.output_shapes[i]));
   }
   linked.executable->run(ports_, stream_);

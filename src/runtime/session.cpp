@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
+#include <utility>
 
 #include "core/fail.h"
 #include "core/tensor.h"
@@ -16,13 +18,8 @@ std::uintptr_t address_of(const void* data) { return reinterpret_cast<std::uintp
 
 /// Whether kernels on `device` can work on the view where it lies.
 bool usable_in_place(const TensorView& view, Device device) {
-  if (view.device.kind != device.kind || address_of(view.data) % kPortAlignment != 0) return false;
-  int64_t dense = 1;
-  for (size_t axis = view.strides.size(); axis-- > 0;) {
-    if (view.shape[axis] != 1 && view.strides[axis] != dense) return false;
-    dense *= view.shape[axis];
-  }
-  return true;
+  return view.device.kind == device.kind && address_of(view.data) % kPortAlignment == 0 &&
+         is_dense(view);
 }
 
 }  // namespace
@@ -168,13 +165,25 @@ void* Session::stage(size_t port, const Shape& shape) {
   return binding.staged.data;
 }
 
-size_t Session::overlapping_output(const void* data, size_t bytes, size_t end) const {
+size_t Session::overlapping_output(const void* data, size_t bytes, size_t end,
+                                   std::optional<size_t> input) const {
   const std::uintptr_t start = address_of(data);
   for (size_t port = module_->inputs.size(); port < end; ++port) {
     const std::uintptr_t other = address_of(bindings_[port].written);
-    if (start < other + bindings_[port].written_bytes && other < start + bytes) return port;
+    if (start < other + bindings_[port].written_bytes && other < start + bytes &&
+        !(input && std::cmp_equal(port_at(port).overwrites, *input))) {
+      return port;
+    }
   }
   return end;
+}
+
+void Session::require_own_memory(size_t port) const {
+  const Binding& binding = bindings_[port];
+  const size_t other = overlapping_output(binding.written, binding.written_bytes, port);
+  if (other == port) return;
+  fail("outputs \"{}\" and \"{}\" overlap in memory; give each its own", port_at(other).name,
+       port_at(port).name);
 }
 
 void Session::place_output(size_t port, const Shape& shape) {
@@ -203,10 +212,31 @@ void Session::place_output(size_t port, const Shape& shape) {
   binding.result = callers ? binding.view : binding.staged;
   binding.written = addresses_[port];
   binding.written_bytes = bytes;
-  if (const size_t other = overlapping_output(addresses_[port], bytes, port); other != port) {
-    fail("outputs \"{}\" and \"{}\" overlap in memory; give each its own", port_at(other).name,
-         output.name);
+  require_own_memory(port);
+}
+
+/// The run either leaves such an output in its input, or computes it in memory of its own.
+void Session::place_state(size_t port, const Shape& shape) {
+  Binding& binding = bindings_[port];
+  const Port& output = port_at(port);
+  const std::string& name = port_at(output.overwrites).name;
+  const TensorView& state = bindings_[output.overwrites].view;
+  if (binding.bound && binding.view.data != state.data) {
+    fail("output \"{}\" overwrites input \"{}\", but is bound to other memory; unbind it",
+         output.name, name);
   }
+  const size_t bytes = bytes_of(port, shape);
+  for (size_t axis = 0; bytes > 0 && axis < state.strides.size(); ++axis) {
+    if (state.strides[axis] != 0 || shape[axis] == 1) continue;
+    fail("input \"{}\" is updated in place, but has stride 0 on axis {}; pass a dense tensor", name,
+         axis);
+  }
+  addresses_[port] = nullptr;
+  binding.result = state;
+  binding.written = state.data;
+  // Of a strided tensor only the first element is known to be its own.
+  binding.written_bytes = is_dense(state) ? bytes : std::min(bytes, size_of(state.dtype));
+  require_own_memory(port);
 }
 
 /// An output whose shape depends on data is placed once the run has shown it.
@@ -223,7 +253,7 @@ void Session::place_input(size_t port, const Shape& shape) {
   const size_t bytes = bytes_of(port, shape);
   const size_t end = bindings_.size();
   const bool in_place = bytes > 0 && usable_in_place(binding.view, device_) &&
-                        overlapping_output(binding.view.data, bytes, end) == end;
+                        overlapping_output(binding.view.data, bytes, end, port) == end;
   binding.copied = bytes > 0 && !in_place;
   addresses_[port] = in_place ? binding.view.data : stage(port, shape);
 }
@@ -243,6 +273,32 @@ void Session::deliver_output(size_t port, backend::Stream stream) {
   }
 }
 
+void Session::deliver_states(backend::Stream stream) {
+  const size_t inputs = module_->inputs.size();
+  backend::Backend& backend = *module_->backend;
+  for (size_t port = inputs; port < bindings_.size(); ++port) {
+    if (!is_state(port)) continue;
+    Binding& binding = bindings_[port];
+    const size_t input = port_at(port).overwrites;
+    void* const value = runner_.output(port - inputs).data;
+    const bool moves = value != addresses_[input];
+    binding.copied = binding.written_bytes > 0 && (moves || bindings_[input].copied);
+    if (!binding.copied) continue;
+    binding.staged.data = value;
+    binding.staged.shape = binding.result.shape;
+    // The value may be another input, which is about to be overwritten too.
+    if (moves && std::ranges::count(std::span(addresses_).first(inputs), value) > 0) {
+      const TensorView source = binding.staged;
+      stage(port, source.shape);
+      backend.copy(source, binding.staged, stream);
+    }
+  }
+  for (size_t port = inputs; port < bindings_.size(); ++port) {
+    const Binding& binding = bindings_[port];
+    if (is_state(port) && binding.copied) backend.copy(binding.staged, binding.result, stream);
+  }
+}
+
 void Session::enqueue(backend::Stream stream) {
   const Instance& instance = current_instance();
   const Variant& variant = module_->variants[instance.bound.variant];
@@ -256,7 +312,9 @@ void Session::enqueue(backend::Stream stream) {
   has_results_ = false;
   const size_t inputs = module_->inputs.size();
   for (size_t port = inputs; port < bindings_.size(); ++port) {
-    if (depends_on_data(instance.shapes[port])) {
+    if (is_state(port)) {
+      place_state(port, instance.shapes[port]);
+    } else if (depends_on_data(instance.shapes[port])) {
       defer_output(port);
     } else {
       place_output(port, instance.shapes[port]);
@@ -272,7 +330,10 @@ void Session::enqueue(backend::Stream stream) {
     if (binding.copied) backend.copy(binding.view, binding.staged, stream);
   }
   runner_.run(variant, instance.bound.sizes, addresses_, instance.shapes, stream);
-  for (size_t port = inputs; port < bindings_.size(); ++port) deliver_output(port, stream);
+  for (size_t port = inputs; port < bindings_.size(); ++port) {
+    if (!is_state(port)) deliver_output(port, stream);
+  }
+  deliver_states(stream);
   retired_.clear();
   has_results_ = true;
 }

@@ -66,6 +66,8 @@ class Session {
   };
 
   bool is_input(std::size_t port) const { return port < module_->inputs.size(); }
+  /// Whether it is an output that overwrites an input.
+  bool is_state(std::size_t port) const { return port_at(port).overwrites >= 0; }
   const Port& port_at(std::size_t port) const;
   std::size_t find_port(const std::string& name) const;
   std::size_t find_output(const std::string& name) const;
@@ -77,10 +79,15 @@ class Session {
   void* stage(std::size_t port, const Shape& shape);
   void place_output(std::size_t port, const Shape& shape);
   void defer_output(std::size_t port);
+  void place_state(std::size_t port, const Shape& shape);
   void place_input(std::size_t port, const Shape& shape);
   void deliver_output(std::size_t port, backend::Stream stream);
-  /// The first output before `end` that this run writes inside that range, or `end`.
-  std::size_t overlapping_output(const void* data, std::size_t bytes, std::size_t end) const;
+  void deliver_states(backend::Stream stream);
+  /// The first output before `end`, other than one that overwrites `input`, that this run writes
+  /// inside that range, or `end`.
+  std::size_t overlapping_output(const void* data, std::size_t bytes, std::size_t end,
+                                 std::optional<std::size_t> input = {}) const;
+  void require_own_memory(std::size_t port) const;
 
   std::shared_ptr<const Module> module_;
   Device device_;

@@ -10,6 +10,7 @@
 #include "core/tensor.h"
 #include "ir/evaluate.h"
 #include "ir/text.h"
+#include "kernel/in_place.h"
 #include "kernel/lower.h"
 
 namespace burnish::testing {
@@ -143,8 +144,9 @@ std::vector<Tensor> run_program(backend::Backend& backend, const ir::Graph& grap
   std::vector<Tensor> outputs;
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
     const ir::Type& type = graph[graph.outputs[i].node].type;
-    outputs.push_back(
-        memory.download(ports[inputs.size() + i], type.dtype, evaluate(type.shape, sizes)));
+    const bool in_place = kernel::is_in_place(program, static_cast<int>(i));
+    const size_t port = in_place ? graph.outputs[i].overwrites : inputs.size() + i;
+    outputs.push_back(memory.download(ports[port], type.dtype, evaluate(type.shape, sizes)));
   }
   return outputs;
 }

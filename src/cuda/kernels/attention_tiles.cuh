@@ -94,8 +94,7 @@ INLINE void attention(const Params& p) {
       float new_top = top[half];
       UNROLL for (int i = 0; i < kKeys / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score = head.score(p, score, queries[half],
-                           first + i / 2 * 8 + lane % 4 * 2 + i % 2);
+        score = head.score(p, score, queries[half], first + i / 2 * 8 + lane % 4 * 2 + i % 2);
         new_top = fmaxf(new_top, score);
       }
       new_top = reduce_team<4, 1>(new_top, [](float a, float b) { return fmaxf(a, b); });
