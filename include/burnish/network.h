@@ -49,9 +49,10 @@ class BURNISH_API Network {
 
   Value add_input(const std::string& name, DType dtype, const std::vector<Axis>& shape);
 
-  /// Borrows the elements, which must not change while the network or an engine from it lives.
+  /// The elements must not change before `build` returns, nor while an engine borrows them.
   Value add_constant(const Tensor& tensor);
-  /// The same for host memory with any strides. `owner` is kept for as long as the memory is used.
+  /// The same for host or GPU memory with any strides. It waits for the work on that GPU, and
+  /// keeps `owner` for as long as the memory is used.
   Value add_constant(const TensorView& tensor, std::shared_ptr<const void> owner);
 
   /// `op` is "Name" in the default domain and else "domain.Name". The node's `name` appears in

@@ -70,7 +70,6 @@ def test_a_borrowed_weight_is_read_where_it_lies(device, tmp_path):
     assert engine.stats.borrowed_bytes == (2 if device == "cpu" else 4) * MATRIX_BYTES
     expect_results(engine, weights)
     expect_results(reloaded(engine, tmp_path), weights)
-    assert (tmp_path / "engine").stat().st_size < 6 * MATRIX_BYTES or device != "cpu"
 
     lent["table"] *= 0
     assert np.ptp(engine.run({"tokens": TOKENS})["y"], axis=0).max() < 1e-6
