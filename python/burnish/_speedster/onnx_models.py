@@ -18,7 +18,7 @@ _MODEL_FILE = "model.onnx"
 def feeds(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs by name, from arguments in the file's order, keywords, or one dict."""
     if len(args) == 1 and isinstance(args[0], Mapping):
-        args, kwargs = (), {**args[0], **kwargs}
+        return feeds(names, [], {**args[0], **kwargs})
     if len(args) > len(names) or kwargs.keys() != set(names[len(args) :]):
         given = f"{len(args)} by position" + (f" and {list(kwargs)} by name" if kwargs else "")
         raise InputError(f"the model takes the inputs {list(names)}, but was given {given}")
@@ -49,7 +49,7 @@ class RuntimeModel:
     """The original on ONNX Runtime, called like an `EngineModel`."""
 
     def __init__(self, path: pathlib.Path, device: str, threads: int = 0) -> None:
-        import onnxruntime
+        import onnxruntime  # type: ignore[import-untyped]
 
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3

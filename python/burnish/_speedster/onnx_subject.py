@@ -52,7 +52,7 @@ class OnnxSubject:
         return model
 
     def _on_our_engine(self) -> EngineModel:
-        options = {**self._settings.build, "layer_precisions": None}
+        options: dict[str, Any] = {**self._settings.build, "layer_precisions": None}
         try:
             engine = build(self._path, device=self._settings.device, precision="fp32", **options)
         except OutOfMemoryError as error:

@@ -35,7 +35,8 @@ class Sample:
 
     def mapped(self, change: Callable[[Any], Any]) -> Sample:
         """Changes each input array."""
-        return Sample(*tensors.mapped(change, (self.args, self.kwargs)), self.label)
+        args, kwargs = tensors.mapped(change, (self.args, self.kwargs))
+        return Sample(args, kwargs, self.label)
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -66,9 +67,10 @@ def items_of(data: Any) -> Iterator[Any]:
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, Iterable):
         return (data[index] for index in range(len(data)))
     try:
-        return iter(data)
+        items: Iterator[Any] = iter(data)
     except TypeError:
         raise InputError(f"input_data is a {type(data).__name__}; {_FORMS}") from None
+    return items
 
 
 def _keyword_sample(inputs: Mapping[str, Any], label: Any = None) -> Sample:
@@ -118,7 +120,7 @@ def _tokenized(
     while batch := list(itertools.islice(items, batch_size)):
         if not all(_is_text(item) for item in batch):
             raise InputError(f"input_data mixes strings with other samples; {_FORMS}")
-        rows = [(item,) if isinstance(item, str) else item for item in batch]
+        rows: list[Any] = [(item,) if isinstance(item, str) else item for item in batch]
         labels = [row[1] for row in rows if len(row) > 1]
         try:
             inputs = tokenizer([row[0] for row in rows], **options)

@@ -48,9 +48,11 @@ class Subject(Protocol):
     backend: str
     precision: Precision
     weight_bytes: int | None
-    original: Model
     original_fits: bool
     notes: list[str]
+
+    @property
+    def original(self) -> Model: ...
 
     def bind(self, model: Model, sample: Sample) -> Callable[[], Any]:
         """A call of `model` on inputs that it may overwrite. The call waits for the device."""

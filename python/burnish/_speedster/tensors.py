@@ -53,7 +53,8 @@ def _cache_parts(cache: Any) -> Iterator[tuple[object, Any]]:
     for index, layer in enumerate(cache.layers):
         for name in ("keys", "values"):
             # A cache of fixed capacity holds rows that nothing has written yet.
-            if is_torch(rows := getattr(layer, name, None)) and rows.ndim > 2:
+            rows: Any = getattr(layer, name, None)
+            if is_torch(rows) and rows.ndim > 2:
                 yield f"{index}.{name}", rows[..., :length, :]
 
 
