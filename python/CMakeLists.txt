@@ -9,3 +9,12 @@ set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../../..")
 set(package lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages/burnish)
 install(TARGETS _core LIBRARY DESTINATION ${package})
 install(DIRECTORY burnish/ DESTINATION ${package} PATTERN __pycache__ EXCLUDE)
+
+# The entry point lets torch.compile(backend="burnish") work in a program that never imports burnish.
+set(metadata ${CMAKE_CURRENT_BINARY_DIR}/dist-info)
+file(WRITE ${metadata}/METADATA
+  "Metadata-Version: 2.1\nName: burnish\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${metadata}/INSTALLER "cmake\n")
+file(WRITE ${metadata}/entry_points.txt
+  "[torch_dynamo_backends]\nburnish = burnish._dynamo_backend:backend\n")
+install(DIRECTORY ${metadata}/ DESTINATION ${package}-${PROJECT_VERSION}.dist-info)

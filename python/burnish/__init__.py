@@ -9,7 +9,7 @@ fast = burnish.compile(module, (x,), precision="fp16")
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from burnish import _core
+from burnish import _core, _dynamo_backend
 from burnish import logging as logging
 from burnish._build import build, load
 from burnish._context import Context
@@ -35,6 +35,10 @@ if TYPE_CHECKING:
     from burnish._torch.api import compile as compile  # noqa: A004
     from burnish._torch.inputs import Input as Input
     from burnish._torch.module import CompiledModule as CompiledModule
+    from burnish._torch.tensorrt_names import Device as Device
+    from burnish._torch.tensorrt_names import dtype as dtype
+    from burnish._torch.tensorrt_names import dynamo as dynamo
+    from burnish._torch.tensorrt_names import save as save
 
 # These are imported when first used, since they need PyTorch. `import *` leaves them out.
 _LAZY = {
@@ -45,9 +49,11 @@ _LAZY = {
     "optimization_report": "_speedster",
     "optimize_model": "_speedster",
     "save_model": "_speedster",
+    **dict.fromkeys(["Device", "dtype", "dynamo", "save"], "_torch.tensorrt_names"),
 }
 
 __version__ = _core.version()
+_dynamo_backend.register()
 
 __all__ = [
     "Array",

@@ -7,7 +7,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from burnish import logging as verbosity
+from burnish._dynamo_backend import backend
 from burnish._errors import InputError
 from burnish._torch.compiler import compile_module
 from burnish._torch.keywords import resolve_options
@@ -74,6 +77,9 @@ def compile(  # noqa: A001
     examples = [example for example in spellings if example is not None]
     if len(examples) > 1:
         raise InputError("example_inputs, inputs and arg_inputs are one argument; give one")
+    if options.get("ir") == "torch_compile" and not examples and kwarg_inputs is None:
+        resolve_options(options, _EXAMPLES)
+        return torch.compile(module, backend=backend, options={**options, "debug": debug})
     args, kwargs = _example_call(module, examples[0] if examples else None)
     kwargs |= kwarg_inputs or {}
     with verbosity.debug() if debug else contextlib.nullcontext():

@@ -25,7 +25,7 @@ from burnish._torch.launcher import Launcher
 from burnish._torch.plan import Plan
 from burnish._torch.signature import Signature
 from burnish._torch.sizes import Sizes
-from burnish._torch.split import on_device
+from burnish._torch.split import retarget
 from burnish._torch.store import LoadContext
 from burnish._torch.trees import LEAF, Tree
 
@@ -276,16 +276,18 @@ def write_plans(
 def read_plans(
     folder: Path, manifest: Mapping[str, Any], device: torch.device, context: LoadContext
 ) -> tuple[Signature, list[torch.dtype], list[Plan]]:
+    saved = torch.device(manifest["device"])
+    places = {str(saved): str(device)}
     try:
         with torch.inference_mode(False):
-            held = torch.load(folder / _TENSORS, map_location=device, weights_only=True)
+            held = torch.load(folder / _TENSORS, map_location=places, weights_only=True)
     except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         raise InputError(f"{folder / _TENSORS} is damaged; save the module again") from error
     plans = []
     for number, (data, tensors) in enumerate(zip(manifest["plans"], held, strict=True)):
-        glue = on_device(_decode_graph(data["glue"]), device)
+        glue = retarget(_decode_graph(data["glue"]), saved, device)
         launchers = [
             Launcher(
                 load(_engine_file(folder, number, i), device=str(device), **context.engine_options),

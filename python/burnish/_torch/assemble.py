@@ -10,6 +10,7 @@ import torch
 
 from burnish._errors import InputError, UnsupportedError
 from burnish._progress import reporting
+from burnish._torch.aten import node_name
 from burnish._torch.capture import Capture
 from burnish._torch.engines import (
     RefusedError,
@@ -20,7 +21,7 @@ from burnish._torch.engines import (
 from burnish._torch.launcher import Launcher
 from burnish._torch.module import Build, CompiledModule
 from burnish._torch.options import CompileOptions, resolve_device
-from burnish._torch.partition import Partition, excluded_by, partition
+from burnish._torch.partition import Partition, excluded_by, module_path, partition
 from burnish._torch.plan import Plan, Recipe
 from burnish._torch.report import Leftover, Report, describe
 from burnish._torch.split import Segment, split
@@ -53,13 +54,14 @@ def _build_plan(
     trace: Trace, options: CompileOptions, keeper: Keeper, earlier: list[Plan]
 ) -> tuple[Plan, Report]:
     """Partitions again each time that the library refuses a node."""
+    device = torch.device(str(options.device))
     refused: dict[str, str] = {}
     built: dict[tuple[object, ...], Launcher] = {}
     others = [launcher for plan in earlier for launcher in plan.launchers]
     while True:
         parts = partition(trace, options, refused)
         require_nothing_left(parts.left, options)
-        cut = split(trace, parts, torch.device(str(options.device)))
+        cut = split(trace, parts, device)
         segments = {_identity(segment): segment for segment in cut.segments}
         built = {key: launcher for key, launcher in built.items() if key in segments}
         try:
@@ -71,7 +73,11 @@ def _build_plan(
         except RefusedError as error:
             refused |= error.reasons
     state = frozenset(trace.mutated) & frozenset(trace.weights)
-    held = {name: keeper.keep(trace.weights[name], name in state) for name in cut.held}
+    held = {}
+    for name in cut.held:
+        tensor = trace.weights[name]
+        place = device if tensor.device == trace.home else tensor.device
+        held[name] = keeper.keep(tensor, place, name in state)
     fixed = {
         name: tensor.clone() if options.weights == "copy" else tensor
         for name, tensor in trace.weights.items()
@@ -107,16 +113,21 @@ def _traces_within(capture: Capture, shapes: object) -> list[Trace]:
     return [trace for trace in traces if trace.sizes.profiles]
 
 
-def assemble(
-    capture: Capture, options: CompileOptions, shares_state: bool = False
-) -> CompiledModule:
-    """With `shares_state`, a call changes the module's own buffers and not copies of them."""
+def assemble(capture: Capture, options: CompileOptions, is_part: bool = False) -> CompiledModule:
+    """A part of a larger module changes its buffers where they are, and not copies of them.
+
+    The options may then name modules and operators that are in other parts.
+    """
     start = time.perf_counter()
     device = resolve_device(options.device or capture.device)
     options = replace(options, device=str(device))
     traces = _traces_within(capture, options.shapes)
-    check_layer_precisions(options, (trace.graph for trace in capture.traces))
-    keeper = Keeper(device, options.weights != "borrow", shares_state)
+    notes = capture.notes
+    if not is_part:
+        nodes = capture.traces[0].graph.graph.nodes
+        check_layer_precisions(options, [*map(node_name, nodes), *map(module_path, nodes)])
+        notes += _unused_exclusions(capture, options)
+    keeper = Keeper(options.weights != "borrow", is_part)
     plans: list[Plan] = []
     reports = []
     with reporting(options.progress) as progress:
@@ -129,12 +140,9 @@ def assemble(
                 )
                 plans.append(plan)
                 reports.append(report)
-    notes = capture.notes + _unused_exclusions(capture, options)
     if len(traces) > 1:
         notes += ("the module's code differs when a varying axis is 1, so that has its own engine",)
     report = sum(reports, Report(notes=notes, capture_seconds=capture.seconds))
     report = replace(report, build_seconds=time.perf_counter() - start)
-    build = Build(
-        capture.signature, capture.dtypes, plans, options, capture.state_shapes, shares_state
-    )
+    build = Build(capture.signature, capture.dtypes, plans, options, capture.state_shapes, is_part)
     return CompiledModule(build, device, report)

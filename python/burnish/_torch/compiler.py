@@ -13,6 +13,7 @@ from burnish._torch.assemble import announce, assemble
 from burnish._torch.capture import Capture, CaptureError, capture_request, request_of
 from burnish._torch.module import CompiledModule
 from burnish._torch.options import CompileOptions, resolve_device
+from burnish._torch.submodules import compile_submodules
 
 
 def build_module(capture: Capture, options: CompileOptions) -> CompiledModule:
@@ -37,7 +38,7 @@ def compile_module(
         try:
             capture = capture_request(request)
         except CaptureError:
-            raise
+            compiled = compile_submodules(request, error, live)
         else:
             compiled = assemble(capture, live)
     compiled._report_to(options.progress)

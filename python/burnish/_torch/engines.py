@@ -39,21 +39,14 @@ def _is_under(path: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*")
 
 
-def check_layer_precisions(options: CompileOptions, graphs: Iterable[fx.GraphModule]) -> None:
-    nodes = [node for graph in graphs for node in _computing(graph)]
+def check_layer_precisions(options: CompileOptions, paths: Sequence[str]) -> None:
     for pattern in check.texts_by_name("layer_precisions", options.layer_precisions):
-        if not any(_selects(pattern, node) for node in nodes):
-            paths = list(dict.fromkeys(filter(None, map(module_path, nodes))))
+        if not any(_is_under(path, pattern) for path in paths):
+            examples = list(dict.fromkeys(filter(None, paths)))[-3:]
             raise InputError(
                 f'layer_precisions has "{pattern}", which is the path of no module that runs; '
-                f"the paths are like {paths[-3:]}, and * matches any text"
+                f"the paths are like {examples}, and * matches any text"
             )
-
-
-def _selects(pattern: str, node: fx.Node) -> bool:
-    return _is_under(module_path(node), pattern) or fnmatch.fnmatchcase(
-        aten.node_name(node), pattern
-    )
 
 
 def _layer_precisions(segment: Segment, options: CompileOptions) -> dict[str, str]:
@@ -61,7 +54,7 @@ def _layer_precisions(segment: Segment, options: CompileOptions) -> dict[str, st
         aten.node_name(node): precision
         for pattern, precision in (options.layer_precisions or {}).items()
         for node in _computing(segment.graph)
-        if _selects(pattern, node)
+        if _is_under(module_path(node), pattern) or _is_under(aten.node_name(node), pattern)
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -67,23 +68,33 @@ class CompiledModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.forward)(*args, **kwargs)
-        runners = self._runners
         leaves = self._build.signature.leaves_of(args, kwargs)
-        key = tuple([(x.shape, x.dtype, x.device, x.is_neg(), type(x)) for x in leaves])
+        return self._runner(leaves)(leaves)
+
+    def accepts(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether these arguments have the structure, types and shapes that it was compiled for."""
+        return self._prepared(args, kwargs) is not None
+
+    def module(self) -> Self:
+        """Itself. Torch-TensorRT's scripts call this on what they load."""
+        return self
+
+    def _prepared(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any] | None:
+        try:
+            leaves = self._build.signature.leaves_of(args, kwargs)
+            return functools.partial(self._runner(leaves), leaves)
+        except InputError:
+            return None
+
+    def _runner(self, leaves: list[torch.Tensor]) -> Runner:
+        runners = self._runners
+        key = tuple([(x.shape, x.dtype, x.device, x.is_neg(), x.layout, type(x)) for x in leaves])
         runner = runners.get(key)
         if runner is None:
             if len(runners) >= _MOST_SHAPES_REMEMBERED:
                 runners.clear()
-            runner = runners[key] = self._runner_for(leaves)
-        return runner(leaves)
-
-    def accepts(self, *args: Any, **kwargs: Any) -> bool:
-        """Whether these arguments have the structure, types and shapes that it was compiled for."""
-        try:
-            self._plan_for(self._build.signature.leaves_of(args, kwargs))
-        except InputError:
-            return False
-        return True
+            runner = runners[key] = self._new_runner(leaves)
+        return runner
 
     def _plan_for(self, leaves: list[torch.Tensor]) -> Plan:
         build = self._build
@@ -93,7 +104,6 @@ class CompiledModule(nn.Module):
             if (
                 not (x.is_cpu or x.is_cuda)
                 or x.layout is not torch.strided
-                or x.is_nested
                 or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
             ):
                 raise InputError(f'"{name}" must be a dense tensor on the CPU or a CUDA device')
@@ -109,7 +119,7 @@ class CompiledModule(nn.Module):
                 return plan
         raise InputError(objections[0])
 
-    def _runner_for(self, leaves: list[torch.Tensor]) -> Runner:
+    def _new_runner(self, leaves: list[torch.Tensor]) -> Runner:
         """Runs once for each set of shapes, so that a call has nothing left to check."""
         plan, device = self._plan_for(leaves), self.device
         run, build = plan.run, plan.output.build
@@ -143,7 +153,7 @@ class CompiledModule(nn.Module):
             raise InputError("a module that was loaded or only dry-run cannot be refitted")
         state = checked_state(source, build.state_shapes)
         all_weights = [new_weights(recipe, state) for recipe in recipes]
-        keeper = Keeper(self.device, build.options.weights != "borrow", build.shares_state)
+        keeper = Keeper(build.options.weights != "borrow", build.shares_state)
         plans, engines = [], list[Engine]()
         with reporting(build.options.progress) as progress:
             options = replace(build.options, progress=progress)
@@ -154,7 +164,7 @@ class CompiledModule(nn.Module):
                     launchers.append(refit_launcher(old, segment, weights, left))
                     engines.append(launchers[-1].engine)
                 held = {
-                    name: keeper.keep(weights[name], name in recipe.state)
+                    name: keeper.keep(weights[name], tensor.device, name in recipe.state)
                     if name in recipe.keys
                     else tensor
                     for name, tensor in plan.held.items()
@@ -195,7 +205,7 @@ class CompiledModule(nn.Module):
         if not build.plans:
             raise InputError("a dry run builds nothing to save; compile without dryrun")
         return {
-            "device": self.device.type,
+            "device": str(self.device),
             "report": self.report.to_json(),
             **archive.write_plans(folder, build.signature, build.dtypes, build.plans),
         }

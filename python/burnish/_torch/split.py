@@ -56,11 +56,12 @@ def _symbols(node: fx.Node) -> set[str]:
     return found
 
 
-def on_device(graph: fx.GraphModule, device: torch.device) -> fx.GraphModule:
-    """Edits the graph so that every tensor that it makes is on one device."""
+def retarget(graph: fx.GraphModule, old: torch.device, new: torch.device) -> fx.GraphModule:
+    """Edits the graph so that what it made on one device it makes on another."""
 
     def moved(value: Any) -> Any:
-        return device if isinstance(value, torch.device) else value
+        same = isinstance(value, torch.device) and value in (old, torch.device(old.type))
+        return new if same else value
 
     for part in graph.modules():
         if isinstance(part, fx.GraphModule):
@@ -130,6 +131,7 @@ class _Splitter:
             and values.count(value) == 1
             and (target := self._placeholders[name]) in self._reads[stage]
             and target not in values
+            and not self._is_away(target)
             and not elsewhere & {target, value}
             and target.meta["val"].dtype == value.meta["val"].dtype
             and _axes(target) == _axes(value)
@@ -195,17 +197,27 @@ class _Splitter:
         value = self._glue.call_function(_ops.contiguous.default, (value,))
         self._values[source] = self._glue.call_function(_ops.permute.default, (value, back))
 
+    def _is_away(self, node: fx.Node) -> bool:
+        """Whether the module itself put it on another device, as with `cpu()`."""
+        value = node.meta.get("val")
+        return isinstance(value, torch.Tensor) and value.device != self._trace.home
+
+    def _moved(self, value: fx.Node, device: torch.device) -> fx.Node:
+        return self._glue.call_function(_ops._to_copy.default, (value,), {"device": device})
+
+    def _engine_input(self, node: fx.Node) -> fx.Node:
+        value = self._value(node)
+        if is_scalar(node):
+            kind = {"dtype": torch.int64, "device": self._device}
+            return self._glue.call_function(_ops.scalar_tensor.default, (value,), kind)
+        return self._moved(value, self._device) if self._is_away(node) else value
+
     def _launch(self, launcher: fx.Node, inputs: list[fx.Node], outputs: list[fx.Node]) -> None:
-        scalar = {"dtype": torch.int64, "device": self._device}
-        values = [
-            self._glue.call_function(_ops.scalar_tensor.default, (self._value(node),), scalar)
-            if is_scalar(node)
-            else self._value(node)
-            for node in inputs
-        ]
-        results = self._glue.call_method("launch", (launcher, *values))
+        results = self._glue.call_method("launch", (launcher, *map(self._engine_input, inputs)))
         for index, node in enumerate(outputs):
-            self._values[node] = self._glue.call_function(operator.getitem, (results, index))
+            value = self._glue.call_function(operator.getitem, (results, index))
+            away = self._is_away(node)
+            self._values[node] = self._moved(value, node.meta["val"].device) if away else value
 
     def _fresh(self, node: fx.Node) -> fx.Node:
         """Nobody may get a view of a weight, or of state that this call or a later one changes."""
@@ -245,7 +257,7 @@ class _Splitter:
         held = [name for name, node in weights.items() if node.users]
         for name in weights.keys() - held:
             self._glue.erase_node(weights[name])
-        glue = on_device(fx.GraphModule(self._attributes, self._glue), self._device)
+        glue = retarget(fx.GraphModule(self._attributes, self._glue), trace.home, self._device)
         return Split(segments, glue, held)
 
 

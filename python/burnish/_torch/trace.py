@@ -44,6 +44,7 @@ class Trace:
         inputs: The placeholders of the call's tensors.
         weights: The tensors of the other placeholders.
         keys: For those of them that a state_dict has, its keys. Tied weights have several.
+        home: The device that it was traced on.
         squeezed: Symbols of axes that the module would have dropped, had they been 1.
         assigned: Attributes that forward sets, which a graph cannot.
     """
@@ -55,17 +56,22 @@ class Trace:
     mutated: Sequence[str]
     output: Tree
     sizes: Sizes
+    home: torch.device
     squeezed: frozenset[str]
     assigned: Sequence[str]
 
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """What is traced: a `function` with a `signature`, whose weights are in `owner`."""
+    """What is traced: a `function` with a `signature`, whose weights are in `owner`.
+
+    `path` is the owner's, if it is part of a larger module.
+    """
 
     function: Callable[..., Any]
     owner: nn.Module
     signature: Signature
+    path: str = ""
 
     def call(self, examples: Sequence[Example], leaves: Sequence[torch.Tensor]) -> Any:
         leaves = [x.to(e.cast) if e.cast else x for e, x in zip(examples, leaves, strict=True)]
@@ -203,7 +209,7 @@ def _export(subject: Subject, examples: Sequence[Example], device: torch.device)
             program = torch.export.export(flat, tensors, dynamic_shapes=dims, strict=False)
             squeezed = _squeezed_symbols(program.graph)
             program = aten.prepare(program)
-        return _reduce(program, subject.owner, examples, squeezed, **flat.found())
+        return _reduce(program, subject, examples, device, squeezed, **flat.found())
     except (CaptureError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -223,15 +229,16 @@ def _squeezed_symbols(graph: fx.Graph) -> frozenset[str]:
 
 def _reduce(
     program: ExportedProgram,
-    owner: nn.Module,
+    subject: Subject,
     examples: Sequence[Example],
+    home: torch.device,
     squeezed: frozenset[str],
     output: Tree,
     assigned: Sequence[str],
 ) -> Trace:
     if program.graph_signature.input_tokens:
         program = _remove_effect_tokens(program)
-    graph = program.graph_module
+    graph, owner = program.graph_module, subject.owner
     placeholders = {node.name: node for node in graph.graph.find_nodes(op="placeholder")}
     aliases: dict[int, list[str]] = {}
     for key, tensor in owner.state_dict(keep_vars=True).items():
@@ -259,7 +266,7 @@ def _reduce(
     ]
     traced = [placeholders[name].meta["val"] for name in inputs]
     _check_still_varying(examples, traced)
-    _tidy(graph)
+    _tidy(graph, subject.path)
     used = {name for name in weights if placeholders[name].users or name in mutated}
     for name in weights.keys() - used:
         graph.graph.erase_node(placeholders[name])
@@ -272,6 +279,7 @@ def _reduce(
         mutated,
         output,
         traced_sizes(examples, traced),
+        home,
         squeezed,
         assigned,
     )
@@ -302,12 +310,12 @@ def _is_checked_at_call(node: fx.Node) -> bool:
     return not any(free_unbacked_symbols(arg.meta["val"]) for arg in node.all_input_nodes)
 
 
-def _tidy(graph: fx.GraphModule) -> None:
+def _tidy(graph: fx.GraphModule, prefix: str) -> None:
     """Restores module paths, drops checks that `Sizes` makes, and reads sizes from the inputs."""
     axes: dict[str, tuple[fx.Node, int]] = {}
     for node in list(graph.graph.nodes):
         if stack := node.meta.get("nn_module_stack"):
-            entries = [(_path(path), kind) for path, kind in stack.values()]
+            entries = [(joined(prefix, _path(path)), kind) for path, kind in stack.values()]
             node.meta["nn_module_stack"] = {path: (path, kind) for path, kind in entries}
         value = node.meta.get("val")
         if node.op == "placeholder" and isinstance(value, torch.Tensor):

@@ -15,17 +15,17 @@ from burnish._torch.plan import Recipe
 class Keeper:
     """Takes a tensor into a compiled module's care, once, however many plans use it."""
 
-    def __init__(self, device: torch.device, copies: bool, shares_state: bool = False) -> None:
-        self._device, self._copies, self._shares_state = device, copies, shares_state
+    def __init__(self, copies: bool, shares_state: bool) -> None:
+        self._copies, self._shares_state = copies, shares_state
         self._kept: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def keep(self, tensor: torch.Tensor, is_state: bool = False) -> torch.Tensor:
+    def keep(self, tensor: torch.Tensor, device: torch.device, is_state: bool) -> torch.Tensor:
         """State is copied, because a call changes it and the user's module must not change."""
         key = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
         if key not in self._kept:
             copy = not self._shares_state if is_state else self._copies
             with torch.inference_mode(False):
-                self._kept[key] = tensor, tensor.to(self._device, copy=copy)
+                self._kept[key] = tensor, tensor.to(device, copy=copy)
         return self._kept[key][1]
 
 
