@@ -37,7 +37,7 @@ def compile_module(
         progress("capturing", 0, 1)
         try:
             capture = capture_request(request)
-        except CaptureError:
+        except CaptureError as error:
             compiled = compile_submodules(request, error, live)
         else:
             compiled = assemble(capture, live)

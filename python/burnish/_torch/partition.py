@@ -205,7 +205,7 @@ def partition(trace: Trace, options: CompileOptions, refused: Mapping[str, str])
         stages = _schedule(_dependencies(nodes, floating, staying), staying)
         blocks = [_operators(stage) for stage in stages[1::2]]
         small = [block for block in blocks if 0 < len(block) < options.min_block_size]
-        if not small or not staying:
+        if not small or (options.require_full_compilation and not staying):
             break
         block = min(small, key=len)  # Without it, two other blocks may join.
         reason = (

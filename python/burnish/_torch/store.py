@@ -1,17 +1,14 @@
 """A compiled result as a folder: a versioned manifest, and whatever files the result adds.
 
 A result's class has a `_stored_kind` that is in `KINDS`, a method `_write(folder)` that returns its
-part of the manifest, and a class method `_read(folder, manifest, context)`.
+part of the manifest, and a class method `_read(folder, manifest, context)`. `save_model` makes
+the write atomic.
 """
 
 from __future__ import annotations
 
-import ctypes
 import importlib
 import json
-import os
-import shutil
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,82 +74,6 @@ def read(folder: Path, context: LoadContext) -> Any:
         ) from None
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{folder} is damaged ({error!r}); save it again") from error
-
-
-def _flush(folder: Path) -> None:
-    for path in [*folder.rglob("*"), folder]:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _exchange(first: Path, second: Path) -> None:
-    """In one step where the file system can."""
-    at_cwd, exchange = -100, 2
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    if rename and rename(at_cwd, os.fsencode(first), at_cwd, os.fsencode(second), exchange) == 0:
-        return
-    aside = first.with_name(f"{first.name}.old")
-    second.rename(aside)
-    try:
-        first.rename(second)
-    except OSError:
-        aside.rename(second)
-        raise
-    aside.rename(first)
-
-
-def _own_entries(folder: Path) -> set[str]:
-    """What an earlier save put there."""
-    try:
-        return set(json.loads((folder / MANIFEST).read_text())["files"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return set()
-
-
-def _list_entries(folder: Path) -> None:
-    manifest = json.loads((folder / MANIFEST).read_text())
-    manifest["files"] = sorted(entry.name for entry in folder.iterdir())
-    (folder / MANIFEST).write_text(json.dumps(manifest))
-
-
-def _carry_over(old: Path, new: Path) -> None:
-    """Links the user's own files, such as a tokenizer's, into the new folder."""
-    own = _own_entries(old) | {MANIFEST}
-    damaged = own == {MANIFEST} and (old / MANIFEST).exists()
-    for entry in old.iterdir():
-        target = new / entry.name
-        if entry.name in own or (damaged and target.exists()):
-            continue
-        if target.exists():
-            raise InputError(f"saving would overwrite {entry}; choose another folder")
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.copytree(entry, target, symlinks=True, copy_function=os.link)
-        else:
-            os.link(entry, target, follow_symlinks=False)
-
-
-def save(result: Any, folder: check.Path) -> None:
-    """The folder ends with the whole result, or is left as it was. Other files in it are kept."""
-    target = Path(check.path("the folder", folder)).resolve()
-    if Path.cwd().is_relative_to(target):
-        raise InputError(f"saving replaces {target}, the working directory; name a folder in it")
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        write(result, draft)
-        _list_entries(draft)
-        _flush(draft)
-        if target.exists():
-            _carry_over(target, draft)
-            _exchange(draft, target)
-        else:
-            draft.rename(target)
-    except OSError as error:
-        raise InputError(f"cannot save to {target}: {error.strerror or error}") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def load(folder: check.Path, device: Any = None, **options: Any) -> Any:

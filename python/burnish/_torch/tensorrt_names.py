@@ -8,12 +8,12 @@ from typing import Any
 
 from burnish import _arguments as check
 from burnish._errors import UnsupportedError
-from burnish._torch import store
+from burnish._speedster import save_model
 from burnish._torch.api import compile as compile_any
 
 
 class dtype(enum.Enum):  # noqa: N801
-    """Element types under Torch-TensorRT's names. A torch dtype serves wherever one of these does."""
+    """Element types under Torch-TensorRT's names. A torch dtype serves as well."""
 
     float16 = half = fp16 = f16 = "float16"
     bfloat16 = bf16 = "bfloat16"
@@ -60,7 +60,7 @@ def save(
     retrace: bool = False,
 ) -> None:
     """Saves a compiled module as a folder, for `burnish.load`. It needs none of the keywords."""
-    store.save(module, file_path)
+    save_model(module, file_path)
 
 
 dynamo = types.SimpleNamespace(compile=compile_any)
