@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from burnish import _arguments as check
 from burnish import _core
@@ -84,13 +86,25 @@ def load(
     timing_cache: Path | None = None,
     progress: Progress = True,
     memory_budget: int = 0,
-) -> Engine:
-    """Loads an engine file onto any device.
+) -> Engine | Any:
+    """Loads an engine file onto any device. For a folder from `save`, it does as `load_model`.
 
     `tune` says what to do if the file holds no tuning for that device: time the "missing" layers,
     "never" time and take the cost model's guess, or raise an "error". The other options are those
     of `build`.
     """
+    if os.path.isdir(check.path("the engine", path)):
+        from burnish._speedster import load_model
+
+        return load_model(
+            path,
+            device=None if device == "auto" else device,
+            tune=tune,
+            threads=threads,
+            timing_cache=timing_cache,
+            progress=progress,
+            memory_budget=memory_budget,
+        )
     with reporting(progress) as report:
         native = _core.load(
             check.path("the engine", path),

@@ -277,9 +277,11 @@ def test_the_module_is_left_as_it_was_and_training_mode_is_reported(caplog):
 
 
 def test_precision_by_module_path(device):
-    module = nn.Sequential(mlp(), nn.Linear(3, 2)).to(device)
+    module = nn.Sequential(mlp(), nn.Dropout(), nn.Linear(3, 2)).to(device).eval()
     x = torch.randn(2, 4, device=device)
-    fast = quickly(module, x, precision="fp16", layer_precisions={"0": "fp32", "0.2": "fp16"})
+    fast = quickly(
+        module, x, precision="fp16", layer_precisions={"0": "fp32", "0.2": "fp16", "1": "bf16"}
+    )
     products = [layer.dtype for layer in fast.engines[0].layers() if layer.kind == "matmul"]
     assert products == ["float32", "float16", "float16"]
     assert_same(fast(x), module(x), tolerance=5e-3)

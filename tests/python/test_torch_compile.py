@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends import registry
 
 import burnish
 from burnish._torch import dynamo
@@ -123,10 +124,12 @@ def test_options(built):
     assert [engine.layers()[-1].dtype for engine in built[0].engines] == ["float16", "float32"]
 
 
-@pytest.mark.parametrize("imports", ["burnish, torch._dynamo", "torch._dynamo, burnish"])
-def test_it_is_registered_in_either_order(imports):
-    code = f"import {imports}; assert 'burnish' in torch._dynamo.backends.registry._COMPILER_FNS"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_it_is_registered_when_imported_second(monkeypatch):
+    """The other tests have the other order, since conftest.py imports burnish first."""
+    for table in ("_BACKENDS", "_COMPILER_FNS"):
+        monkeypatch.setattr(registry, table, {})
+    importlib.reload(burnish)
+    assert registry.lookup_backend("burnish").__module__ == "burnish._dynamo_backend"
 
 
 def test_the_entry_point_needs_no_import():

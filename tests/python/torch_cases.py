@@ -44,8 +44,8 @@ def rows(low, opt, high, width=4):
     return burnish.Input(min_shape=(low, width), opt_shape=(opt, width), max_shape=(high, width))
 
 
-def quickly(module, inputs=None, **options):
-    return burnish.compile(module, inputs, optimization_level=0, progress=False, **options)
+def quickly(module, example=None, **options):
+    return burnish.compile(module, example, optimization_level=0, progress=False, **options)
 
 
 def assert_same(got, wanted, tolerance=1e-5):

@@ -95,7 +95,7 @@ def mode_notes(owner: torch.nn.Module) -> list[str]:
     """Only layers that are known to act on the mode, since a new module is always in training."""
     for path, module in owner.named_modules():
         kind = type(module).__name__
-        drops = isinstance(rate := getattr(module, "dropout", None), float) and rate > 0
+        drops = isinstance(rate := vars(module).get("dropout"), float) and rate > 0
         code = getattr(getattr(type(module), "forward", None), "__code__", None)
         asks = code is not None and "training" in code.co_names
         if module.training and (drops or asks or any(name in kind for name in _MODE_DEPENDENT)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -41,6 +42,8 @@ def compile_module(
             compiled = compile_submodules(request, error, live)
         else:
             compiled = assemble(capture, live)
+    if options.weights == "copy":
+        gc.collect()  # Export's objects refer to the weights, and to each other.
     compiled._report_to(options.progress)
     announce(compiled.report)
     return compiled

@@ -18,7 +18,6 @@ from burnish._network import Network
 from burnish._torch import aten
 from burnish._torch.launcher import Launcher
 from burnish._torch.options import CompileOptions
-from burnish._torch.partition import module_path
 from burnish._torch.sizes import Sizes, range_of
 from burnish._torch.split import Segment
 
@@ -50,23 +49,30 @@ def check_layer_precisions(options: CompileOptions, paths: Sequence[str]) -> Non
 
 
 def _layer_precisions(segment: Segment, options: CompileOptions) -> dict[str, str]:
-    return {
-        aten.node_name(node): precision
-        for pattern, precision in (options.layer_precisions or {}).items()
-        for node in _computing(segment.graph)
-        if _is_under(module_path(node), pattern) or _is_under(aten.node_name(node), pattern)
-    }
+    """Nodes are named "path/operator", and a module's precision holds for those within it."""
+    names = [aten.node_name(node) for node in _computing(segment.graph)]
+    patterns: dict[str, str] = {}
+    for path, precision in (options.layer_precisions or {}).items():
+        for pattern in (path, f"{path}/*", f"{path}.*"):
+            if fnmatch.filter(names, pattern):
+                patterns.pop(pattern, None)
+                patterns[pattern] = precision
+    return patterns
 
 
 def _refusals(segment: Segment, error: InputError) -> dict[str, str]:
-    """The library quotes the names of the nodes that it objects to."""
+    """The library lists unsupported nodes after each reason, and names an invalid one before it."""
     by_name = {aten.node_name(node): node.name for node in _computing(segment.graph)}
-    reasons = {}
-    for line in str(error).splitlines():
-        reason = re.sub(r'(: "[^"]*"(, "[^"]*")*( and .*)?$)|^node "[^"]*" ', "", line.strip())
-        for name in re.findall(r'"([^"]*)"', line):
-            if name in by_name:
-                reasons[by_name[name]] = f"the builder refused it: {reason}"
+    found = [
+        (m[2], m[1]) for m in re.finditer(r'^  (.*?): ("[^"]*"(, |$| and ).*)', str(error), re.M)
+    ]
+    found += re.findall(r'node ("[^"]*") (.*)', str(error))
+    reasons = {
+        by_name[name]: f"the builder refused it: {reason}"
+        for names, reason in found
+        for name in re.findall(r'"([^"]*)"', names)
+        if name in by_name
+    }
     if not reasons and isinstance(error, UnsupportedError):
         return dict.fromkeys(by_name.values(), f"the builder refused its block: {error}")
     return reasons
@@ -92,30 +98,45 @@ def build_launcher(
         ranges = {name: range_of(axes, profile) for name, axes in segment.inputs.items()}
         if ranges not in profiles:
             profiles.append(ranges)
-    device = str(options.device)
-    _release_cached_memory(device)
-    try:
-        engine = build(
-            _network(segment, weights),
-            device=device,
-            precision=options.precision,
-            layer_precisions=_layer_precisions(segment, options),
-            shapes=profiles,
-            threads=options.threads,
-            optimization_level=options.optimization_level,
-            workspace_limit=options.workspace_limit,
-            timing_cache=options.timing_cache,
-            disabled_libraries=options.disabled_libraries,
-            progress=options.progress,
-            weights=options.weights,
-            memory_budget=options.memory_budget,
-            in_place_outputs={f"output{i}": name for i, name in segment.in_place.items()},
-        )
-    except InputError as error:
-        if reasons := _refusals(segment, error):
-            raise RefusedError(reasons) from error
-        raise
-    return Launcher(engine, list(segment.inputs))
+    patterns = _layer_precisions(segment, options)
+    _release_cached_memory(str(options.device))
+    while True:
+        try:
+            engine = _build(
+                segment, weights, replace(options, shapes=profiles, layer_precisions=patterns)
+            )
+        except InputError as error:
+            # A module such as Dropout has nodes in the graph, and none in the network.
+            idle = [p for p in patterns if f'the layer pattern "{p}" matches no node' in str(error)]
+            if idle:
+                del patterns[idle[0]]
+            elif reasons := _refusals(segment, error):
+                raise RefusedError(reasons) from error
+            else:
+                raise
+        else:
+            return Launcher(engine, list(segment.inputs))
+
+
+def _build(
+    segment: Segment, weights: Mapping[str, torch.Tensor], options: CompileOptions
+) -> Engine:
+    return build(
+        _network(segment, weights),
+        device=str(options.device),
+        precision=options.precision,
+        layer_precisions=options.layer_precisions,
+        shapes=options.shapes,
+        threads=options.threads,
+        optimization_level=options.optimization_level,
+        workspace_limit=options.workspace_limit,
+        timing_cache=options.timing_cache,
+        disabled_libraries=options.disabled_libraries,
+        progress=options.progress,
+        weights=options.weights,
+        memory_budget=options.memory_budget,
+        in_place_outputs={f"output{i}": name for i, name in segment.in_place.items()},
+    )
 
 
 def refit_launcher(

@@ -6,6 +6,7 @@ import fnmatch
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import fx
@@ -14,6 +15,9 @@ from burnish._torch import aten
 from burnish._torch.options import CompileOptions
 from burnish._torch.report import Leftover, counted
 from burnish._torch.trace import Trace
+
+# Asking the table rehearses a conversion, and one trace is partitioned many times.
+_REFUSAL = "burnish_refusal"
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,9 @@ def _reason_to_stay(
     for arg in held:
         if is_scalar(arg) and not isinstance(arg.meta["val"], torch.SymInt):
             return "it takes a Python number that is computed in PyTorch" if node.users else ""
-    return aten.refusal(node)
+    if _REFUSAL not in node.meta:
+        node.meta[_REFUSAL] = aten.refusal(node)
+    return cast(str | None, node.meta[_REFUSAL])
 
 
 def _staying(

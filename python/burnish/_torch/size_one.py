@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import fx
 
 from burnish._torch.inputs import Example, resized
 from burnish._torch.originals import evaluating
-from burnish._torch.sizes import Guard, holds, symbols_in
+from burnish._torch.sizes import Guard, encode, evaluate, holds, symbols_in
 from burnish._torch.trace import CaptureError, Subject, Trace, trace
 from burnish._torch.trees import flatten
 
@@ -94,6 +95,25 @@ def _narrowed(
     return result
 
 
+class _AsRecorded(fx.Interpreter):
+    """An engine gives each value the shape that the trace recorded, so PyTorch must too."""
+
+    def __init__(self, graph: fx.GraphModule, values: Mapping[str, int]) -> None:
+        super().__init__(graph)
+        self._values = values
+
+    def run_node(self, n: fx.Node) -> Any:
+        result, recorded = super().run_node(n), n.meta.get("val")
+        if isinstance(result, torch.Tensor) and isinstance(recorded, torch.Tensor):
+            sizes = [encode(size) for size in recorded.shape]
+            if len(sizes) != result.dim() or any(
+                symbols_in(size) <= self._values.keys() and evaluate(size, self._values) != actual
+                for size, actual in zip(sizes, result.shape, strict=True)
+            ):
+                raise RuntimeError(f"{n.name} has another shape")
+        return result
+
+
 def _agrees(
     subject: Subject, general: Trace, examples: Sequence[Example], device: torch.device
 ) -> bool | None:
@@ -116,7 +136,8 @@ def _agrees(
             return None
         try:
             nodes = general.graph.graph.find_nodes(op="placeholder")
-            leaves = general.graph(*(before[node.name] for node in nodes))
+            values = general.sizes.solve([tuple(tensor.shape) for tensor in inputs])
+            leaves = _AsRecorded(general.graph, values).run(*(before[n.name] for n in nodes))
         except (RuntimeError, IndexError):
             return False
     count = len(general.mutated)
