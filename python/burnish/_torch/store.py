@@ -26,6 +26,7 @@ VERSION = 1
 KINDS = {
     "module": "burnish._torch.module:CompiledModule",
     "pipeline": "burnish._torch.pipelines.assembly:StoredPipeline",
+    "transformers": "burnish._torch.huggingface:CompiledTransformer",
 }
 _ENGINE_OPTIONS = ("tune", "threads", "timing_cache", "progress", "memory_budget")
 

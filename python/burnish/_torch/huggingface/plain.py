@@ -1,0 +1,210 @@
+"""Models that are called with no cache: encoders, classifiers and vision models."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from burnish._errors import InputError
+from burnish._torch.huggingface.arguments import (
+    Arguments,
+    Example,
+    check_settings,
+    defaults_of,
+    is_setting,
+    not_built_for,
+    take_tensor,
+    without,
+)
+from burnish._torch.huggingface.part import (
+    Part,
+    Tiers,
+    batch_tiers,
+    length_tiers,
+    profiles_of,
+    shapes_of,
+    stand_ins,
+)
+from burnish._torch.huggingface.step import default_positions
+from burnish._torch.huggingface.twin import Wrapper, table_limit
+from burnish._torch.inputs import UNBOUNDED
+from burnish._torch.module import CompiledModule
+from burnish._torch.sizes import Range
+
+_TOKENS = ("input_ids", "inputs_embeds")
+_SEQUENCES = (*_TOKENS, "input_values", "input_features")
+_TYPICAL_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Interface:
+    """
+    Attributes:
+        inputs: Each input's element type, or None if it is not a single tensor.
+        implied: For the inputs that a call may leave out, the rule that makes them.
+        settings: The arguments that are fixed.
+        uncached: Why the model has no cache here, though it has in transformers.
+    """
+
+    inputs: Mapping[str, str | None]
+    implied: Mapping[str, str]
+    settings: dict[str, Any]
+    uncached: str = ""
+
+
+class _Forward(Wrapper):
+    def __init__(self, model: nn.Module, settings: Arguments, encoder: bool) -> None:
+        super().__init__(model)
+        self._settings, self._encoder = settings, encoder
+
+    def forward(self, **inputs: Any) -> Any:
+        model = self.wrapped().get_encoder() if self._encoder else self.wrapped()
+        if "use_cache" in defaults_of(type(model)) or getattr(model.config, "use_cache", False):
+            inputs["use_cache"] = False
+        return model(**inputs, **self._settings, return_dict=True)
+
+
+def _token_shape(inputs: Arguments, prefix: str, names: tuple[str, ...]) -> tuple[int, ...]:
+    for name in names:
+        if isinstance(value := inputs.get(prefix + name), Tensor) and value.dim() > 1:
+            return tuple(value.shape if name == "input_ids" else value.shape[:2])
+    return ()
+
+
+def _imply(rule: str, inputs: Arguments) -> Tensor:
+    tokens = next(inputs[name] for name in _TOKENS if name in inputs)
+    shape = _token_shape(inputs, "", _TOKENS)
+    if rule in ("ones", "zeros"):
+        return torch.full(shape, int(rule == "ones"), dtype=torch.long, device=tokens.device)
+    return default_positions(rule, inputs["attention_mask"].long(), shape[-1])
+
+
+def _implied_rules(model: Any, inputs: Arguments, positions: str | None) -> dict[str, str]:
+    """What a tokenizer or `generate` may add, even if the example does not have it."""
+    if not _token_shape(inputs, "", _TOKENS):
+        return {}
+    rules = {"attention_mask": "ones"}
+    if getattr(model.config, "type_vocab_size", None):
+        rules["token_type_ids"] = "zeros"
+    if positions is not None:
+        rules["position_ids"] = positions
+    return {name: rule for name, rule in rules.items() if name in defaults_of(type(model))}
+
+
+def _varying_axes(
+    tensors: Mapping[str, Tensor], limit: int | None
+) -> tuple[dict[str, dict[int, str]], dict[str, Tiers]]:
+    """Axes of one name get one range. Only the trace decides which of them must be equal."""
+    axes: dict[str, dict[int, str]] = {}
+    tiers = {}
+    sequential = any(_token_shape(dict(tensors), p, _SEQUENCES) for p in ("", "decoder_"))
+    for name, tensor in tensors.items():
+        if tensor.dim() == 0:
+            continue
+        batch = len(tensor)
+        axes[name] = {0: f"batch{batch}"}
+        # Libraries have their fastest convolutions only for static shapes.
+        alone = Tiers(Range(batch, batch, batch), Range(1, max(batch, _TYPICAL_BATCH), UNBOUNDED))
+        tiers[f"batch{batch}"] = batch_tiers(batch) if sequential else alone
+        decoding = name.startswith("decoder_") or (name == "labels" and "decoder_input_ids" in tensors)
+        prefix = "decoder_" if decoding else ""
+        shape = _token_shape(dict(tensors), prefix, _SEQUENCES)
+        per_token = not tensor.is_floating_point() or name.endswith((*_SEQUENCES, "attention_mask"))
+        if shape and per_token and tuple(tensor.shape[: len(shape)]) == shape:
+            axes[name][len(shape) - 1] = f"{prefix}length"
+            counted = bool(_token_shape(dict(tensors), prefix, _TOKENS))
+            tiers[f"{prefix}length"] = length_tiers(shape[-1], limit if counted else None)
+    return axes, tiers
+
+
+def _varying_part(module: nn.Module, inputs: Arguments, limit: int | None) -> Part:
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+    axes, tiers = _varying_axes(tensors, limit)
+    dims = {name: dict.fromkeys(varying, Dim.AUTO) for name, varying in axes.items()}
+    profiles = profiles_of(tiers)
+    part = Part.of(module, stand_ins(inputs, axes), dims, shapes_of(tensors, axes, profiles))
+    if part.captured is None:
+        return part
+    sizes = part.captured.traces[0].sizes
+
+    def refusal(shapes: Mapping[str, Any]) -> str | None:
+        wanted = zip(sizes.names, sizes.shapes_at({s: r.opt for s, r in sizes.profiles[0].items()}), strict=True)
+        return sizes.objection([shapes[n][1] if n in shapes else shape for n, shape in wanted])
+
+    near, rest = part.shapes[0], part.shapes[-1]
+    if refusal(near) is not None and any(1 in tensors[name].shape for name in axes):
+        # The model's code fixes an axis that was enlarged for the trace.
+        dims = {
+            name: {axis: Dim.AUTO for axis in varying if tensors[name].shape[axis] > 1}
+            for name, varying in axes.items()
+        }
+        return Part.of(module, inputs, dims, None)
+    if refusal(rest) is not None:
+        tuned_as_example = {name: (rest[name][0], near[name][1], rest[name][2]) for name in rest}
+        return replace(part, shapes=[near, tuned_as_example])
+    return part
+
+
+def capture_plain(
+    twin: Any,
+    example: Example,
+    limit: int | None,
+    *,
+    encoder: bool = False,
+    positions: str | None = None,
+    uncached: str = "",
+) -> tuple[Interface, Part]:
+    model = twin.get_encoder() if encoder else twin
+    given = {name: value for name, value in example.arguments.items() if name != "use_cache"}
+    settings = {name: value for name, value in given.items() if is_setting(value)}
+    inputs = {name: value for name, value in given.items() if name not in settings}
+    module = _Forward(twin, settings, encoder)
+    implied = _implied_rules(model, inputs, positions)
+    if example.declares_shapes:
+        implied = {name: rule for name, rule in implied.items() if name in inputs}
+        part = Part.of(module, inputs, example.dynamic_shapes, example.shapes)
+    else:
+        for name, rule in implied.items():
+            inputs.setdefault(name, _imply(rule, inputs))
+        part = _varying_part(module, inputs, limit or table_limit(model, decoder=False))
+    types = {
+        name: str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else None
+        for name, value in inputs.items()
+    }
+    return Interface(types, implied, settings, uncached), part
+
+
+class Plain:
+    def __init__(self, kind: type, interface: Interface, module: CompiledModule) -> None:
+        self.interface = interface
+        self._defaults = defaults_of(kind)
+        self._module = module
+
+    def __call__(self, model: Any, arguments: Arguments) -> Any:
+        interface = self.interface
+        wants_cache = arguments.pop("use_cache", False) or "past_key_values" in arguments
+        if wants_cache and interface.uncached:
+            raise InputError(
+                f"the model was compiled without a cache, because {interface.uncached}; call it "
+                "with use_cache=False and the whole sequence"
+            )
+        for name, value in arguments.items():
+            if name not in interface.inputs and not is_setting(value):
+                raise not_built_for(name, value)
+        inputs = {}
+        for name, dtype in interface.inputs.items():
+            if dtype is None and name in arguments:
+                inputs[name] = arguments.pop(name)
+            elif dtype is not None and (name in arguments or name not in interface.implied):
+                inputs[name] = take_tensor(arguments, name, getattr(torch, dtype))
+        unwanted = check_settings(arguments, interface.settings, self._defaults)
+        for name, rule in interface.implied.items():
+            if name not in inputs and _token_shape(inputs, "", _TOKENS):
+                inputs[name] = _imply(rule, inputs).to(getattr(torch, str(interface.inputs[name])))
+        output = self._module(**inputs)
+        return type(output)(**without(output, unwanted)) if unwanted else output
