@@ -4,12 +4,15 @@ import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
 import burnish
+from burnish._torch.huggingface import capture_model
+from burnish._torch.options import CompileOptions
 from tiny_transformers import (
     GROUPED,
     TEXT,
@@ -77,7 +80,9 @@ def test_other_ways_to_call(fast, model, device):
         {"position_ids": 2 * torch.arange(6, device=device)[None]},
         {"labels": ids, "output_attentions": False, "inputs_embeds": None},
     ):
-        got, wanted = (each(ids, use_cache=False, return_dict=False, **options) for each in (fast, model))
+        got, wanted = (
+            each(ids, use_cache=False, return_dict=False, **options) for each in (fast, model)
+        )
         assert_close(got, wanted)
 
 
@@ -243,6 +248,20 @@ def test_declared_shapes_and_outputs_of_the_example(device):
         fast.generate(tokens(1, 12, device), max_new_tokens=14)
 
 
+def test_one_capture_at_two_precisions(device):
+    model = make("LlamaForCausalLM", device, **GROUPED | {"num_hidden_layers": 1})
+    ids, options = tokens(2, 8, device), CompileOptions(optimization_level=0, progress=False)
+    draft, wanted = capture_model(model, (ids,), {}, options), model(ids).logits[:, 5:]
+    for precision, dtype, tolerance in [("fp16", torch.float16, 1e-2), (None, torch.float32, 1e-4)]:
+        fast = draft.build(replace(options, precision=precision))
+        got = fast(ids[:, 5:], past_key_values=fast(ids[:, :5]).past_key_values)
+        assert (got.logits.dtype, got.past_key_values.layers[0].keys.dtype) == (
+            torch.float32,
+            dtype,
+        )
+        assert (got.logits - wanted).norm() / wanted.norm() < tolerance
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.full_size)
 
@@ -255,7 +274,10 @@ ARCHITECTURES = [
     slow("MistralForCausalLM", GROUPED | WINDOW),
     slow("Gemma2ForCausalLM", GROUPED | WINDOW | {"head_dim": 8}),
     slow("OPTForCausalLM", TEXT | {"ffn_dim": 48, "word_embed_proj_dim": 32}),
-    slow("GPTNeoForCausalLM", TEXT | {"attention_types": [[["global", "local"], 1]], "window_size": 6}),
+    slow(
+        "GPTNeoForCausalLM",
+        TEXT | {"attention_types": [[["global", "local"], 1]], "window_size": 6},
+    ),
     slow("GPTJForCausalLM", TEXT | {"rotary_dim": 4}),
     slow("BloomForCausalLM", TEXT),
     slow("FalconForCausalLM", TEXT),
@@ -270,7 +292,9 @@ def test_architectures(device, name, settings):
     assert_same_tokens(fast, model, padded(device), 30)
     # The original's own cache drops what a sliding window hides.
     batch = padded(device)
-    cache = model(batch.input_ids[:, :8], attention_mask=batch.attention_mask[:, :8]).past_key_values
+    cache = model(
+        batch.input_ids[:, :8], attention_mask=batch.attention_mask[:, :8]
+    ).past_key_values
     last = fast(batch.input_ids[:, 8:], attention_mask=batch.attention_mask, past_key_values=cache)
     assert_close(last.logits[:, -1], model(**batch).logits[:, -1])
 
@@ -286,7 +310,9 @@ def test_a_model_with_other_state_says_that_it_has_no_cache(device):
 
 @pytest.mark.gpu
 def test_half_precision_steps_on_another_stream():
-    model = make("GPTNeoXForCausalLM", "cuda", **WIDE | {"hidden_size": 256, "num_hidden_layers": 1})
+    model = make(
+        "GPTNeoXForCausalLM", "cuda", **WIDE | {"hidden_size": 256, "num_hidden_layers": 1}
+    )
     for weight in model.parameters():
         weight *= 0.2 if weight.dim() > 1 else 1
     ids = tokens(1, 40, "cuda")
@@ -310,7 +336,9 @@ def test_pretrained_models_give_the_same_fifty_tokens(device, name):
     words.pad_token = words.pad_token or words.eos_token
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
     texts = ["The history of the printing press begins", "Once", "To bake good bread at home, you"]
-    one, batch = (words(each, padding=True, return_tensors="pt").to(device) for each in (texts[0], texts))
+    one, batch = (
+        words(each, padding=True, return_tensors="pt").to(device) for each in (texts[0], texts)
+    )
     fast = burnish.compile(model, one, require_full_compilation=True, progress=False)
     for inputs in (one, batch):
         wanted = assert_same_tokens(fast, model, inputs, min_new_tokens=50)

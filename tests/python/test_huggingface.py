@@ -61,9 +61,9 @@ def test_a_saved_classifier_in_a_pipeline(bert, tmp_path):
     model, fast = bert
     burnish.save_model(fast, tmp_path / "saved")
     got, wanted = (
-        transformers.pipeline("text-classification", each, tokenizer=tokenizer(), device=each.device)(
-            ["w5 w6 w7", "w9"], batch_size=2
-        )
+        transformers.pipeline(
+            "text-classification", each, tokenizer=tokenizer(), device=each.device
+        )(["w5 w6 w7", "w9"], batch_size=2)
         for each in (burnish.load_model(tmp_path / "saved"), model)
     )
     assert got == [each | {"score": pytest.approx(each["score"], abs=1e-4)} for each in wanted]
@@ -74,7 +74,9 @@ def test_declared_shapes_are_kept_to(device):
     ids, rows = tokens(2, 6, device), {0: torch.export.Dim("rows", max=3)}
     fast = compiled(model, (ids, torch.ones_like(ids)), dynamic_shapes=(rows, rows))
     assert model.training
-    assert_close(fast(tokens(3, 6, device)).pooler_output, model.eval()(tokens(3, 6, device)).pooler_output)
+    assert_close(
+        fast(tokens(3, 6, device)).pooler_output, model.eval()(tokens(3, 6, device)).pooler_output
+    )
     assert not fast.accepts(tokens(4, 6, device))
     assert not fast.accepts(tokens(2, 7, device))
 
@@ -104,14 +106,21 @@ def test_images_and_texts_have_batches_of_their_own(device):
     model = make("CLIPModel", device, text_config=text, vision_config=vision, projection_dim=8)
     images = torch.randn(2, 3, 16, 16, device=device)
     fast = compiled(model, {"input_ids": tokens(1, 5, device), "pixel_values": images[:1]})
-    got, wanted = (each(**padded(device, left=False), pixel_values=images) for each in (fast, model))
+    got, wanted = (
+        each(**padded(device, left=False), pixel_values=images) for each in (fast, model)
+    )
     assert_close(got.logits_per_image, wanted.logits_per_image)
 
 
 def test_t5(device, tmp_path):
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}
     model = make(
-        "T5ForConditionalGeneration", device, vocab_size=VOCABULARY, decoder_start_token_id=0, eos_token_id=None, **sizes
+        "T5ForConditionalGeneration",
+        device,
+        vocab_size=VOCABULARY,
+        decoder_start_token_id=0,
+        eos_token_id=None,
+        **sizes,
     )
     fast, batch = compiled(model, require_full_compilation=True), padded(device, left=False)
     got, wanted = (each(**batch, labels=tokens(3, 4, device)) for each in (fast, model))
@@ -143,7 +152,11 @@ def test_whisper(device):
         eos_token_id=2,
         decoder_start_token_id=1,
         begin_suppress_tokens=None,
-        **{f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in halves.items()},
+        **{
+            f"{half}_{name}": size
+            for half in ("encoder", "decoder")
+            for name, size in halves.items()
+        },
     )
     audio = torch.randn(3, 8, 20, device=device)
     fast = compiled(model, {"input_features": audio[:1]}, require_full_compilation=True)

@@ -134,10 +134,16 @@ class Example:
                 dynamic_shapes = dict(zip(names, dynamic_shapes, strict=True))
         arguments.pop("return_dict", None)
         for name, value in arguments.items():
-            if isinstance(value, np.ndarray) or (name.endswith(("_ids", "_mask")) and is_setting(value)):
+            if isinstance(value, np.ndarray) or (
+                name.endswith(("_ids", "_mask")) and is_setting(value)
+            ):
                 raise _not_a_tensor(name, value)
-        listed = {n: list(v) for n, v in arguments.items() if isinstance(v, tuple) and is_setting(v)}
-        return Example(with_config_defaults(arguments | listed, model.config), dynamic_shapes, shapes)
+        listed = {
+            n: list(v) for n, v in arguments.items() if isinstance(v, tuple) and is_setting(v)
+        }
+        return Example(
+            with_config_defaults(arguments | listed, model.config), dynamic_shapes, shapes
+        )
 
     @property
     def declares_shapes(self) -> bool:

@@ -90,7 +90,9 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """What transformers' "sdpa" computes, without its branches on the length or copies of heads."""
     mask, counts = attention_mask, getattr(key, "_burnish_counts", None)
-    causal = mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    causal = mask is None and (
+        getattr(module, "is_causal", True) if is_causal is None else is_causal
+    )
     if counts is not None and hasattr(mask, "_burnish_padding"):
         mask, causal = vars(mask)["_burnish_padding"][:, None, None, :], True
     if position_bias is not None:
@@ -105,7 +107,8 @@ def _attend(
     else:
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         result = cached_attention(query, key, value, mask, counts, bool(causal), float(scale))
-    return result.transpose(1, 2).contiguous(), None
+    # `contiguous` would ask whether the length is 1.
+    return result.transpose(1, 2).clone(memory_format=torch.contiguous_format), None
 
 
 AttentionInterface.register(NAME, _attend)

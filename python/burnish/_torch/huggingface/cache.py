@@ -86,7 +86,9 @@ class Buffers:
         self._shown: list[Tensor] = []
 
     def _views(self, length: int) -> list[Tensor]:
-        views = {slot: iter(block[..., :length, :].unbind()) for slot, block in self._blocks.items()}
+        views = {
+            slot: iter(block[..., :length, :].unbind()) for slot, block in self._blocks.items()
+        }
         return [next(views[slot]) for slot in self.slots]
 
     @staticmethod

@@ -22,7 +22,9 @@ def find(names: Sequence[str], base: type) -> Any:
         module, _, attribute = name.partition(":")
         try:
             ours = module.startswith("transformers.") and "__" not in module
-            kind = getattr(importlib.import_module(module) if ours else sys.modules[module], attribute)
+            kind = getattr(
+                importlib.import_module(module) if ours else sys.modules[module], attribute
+            )
         except (ImportError, KeyError, AttributeError):
             continue
         if isinstance(kind, type) and issubclass(kind, base):

@@ -11,19 +11,29 @@ import torch
 from torch import Tensor
 
 from burnish import _arguments as check
-from burnish._torch.assemble import announce
-from burnish._torch.engines import with_less_memory
-from burnish._torch.module import CompiledModule
 from burnish._progress import reporting
+from burnish._torch.assemble import announce
 from burnish._torch.capture import CaptureError
+from burnish._torch.engines import with_less_memory
 from burnish._torch.huggingface.arguments import Arguments, Example, defaults_of
+from burnish._torch.huggingface.cache_type import cache_type, with_cache_type
 from burnish._torch.huggingface.model import CompiledTransformer, Description, assemble
 from burnish._torch.huggingface.part import Part
 from burnish._torch.huggingface.plain import capture_plain
-from burnish._torch.huggingface.seq2seq import for_decoder, for_encoder, ignores_mask, shifted_labels
-from burnish._torch.huggingface.step_capture import capture_cross_projection, capture_step, declared_ranges
+from burnish._torch.huggingface.seq2seq import (
+    for_decoder,
+    for_encoder,
+    ignores_mask,
+    shifted_labels,
+)
+from burnish._torch.huggingface.step_capture import (
+    capture_cross_projection,
+    capture_step,
+    declared_ranges,
+)
 from burnish._torch.huggingface.survey import NoCacheError, dry_run, position_rule, survey
 from burnish._torch.huggingface.twin import twin_of
+from burnish._torch.module import CompiledModule
 from burnish._torch.options import CompileOptions
 from burnish._torch.sizes import Range
 
@@ -39,23 +49,45 @@ class Draft:
     parts: Mapping[str, Part]
 
     def build(self, options: CompileOptions) -> CompiledTransformer:
+        description, parts = self._at_precision(options)
         built: dict[str, CompiledModule] = {}
         with reporting(options.progress) as report:
-            for name, part in self.parts.items():
-                own = replace(options, progress=report, layer_precisions=self._layers(part, options))
+            for name, part in parts.items():
+                own = replace(
+                    options, progress=report, layer_precisions=self._layers(name, options)
+                )
                 engines = [engine for module in built.values() for engine in module.engines]
                 built[name] = part.build(with_less_memory(own, engines))
-        model = assemble(self.description, built)
+        model = assemble(description, built)
         model._report_to(options.progress)
         announce(model.report)
         return model
 
-    def _layers(self, part: Part, options: CompileOptions) -> dict[str, str]:
+    def _at_precision(self, options: CompileOptions) -> tuple[Description, Mapping[str, Part]]:
+        step, calls = self.parts.get("step"), self.description.calls
+        if not (step and step.captured and (dtype := cache_type(step.captured, options))):
+            return self.description, self.parts
+        slots = [
+            slot._replace(dtype=str(dtype).removeprefix("torch."))
+            for slot in calls["step"]["slots"]
+        ]
+        description = replace(
+            self.description, calls={**calls, "step": calls["step"] | {"slots": slots}}
+        )
+        return description, {
+            **self.parts,
+            "step": replace(step, captured=with_cache_type(step.captured, dtype)),
+        }
+
+    def _layers(self, name: str, options: CompileOptions) -> dict[str, str]:
         """Leaves out the patterns that are meant for another part."""
+        part = self.parts[name]
         others = [each for each in self.parts.values() if each is not part]
         return {
             pattern: precision
-            for pattern, precision in check.texts_by_name("layer_precisions", options.layer_precisions).items()
+            for pattern, precision in check.texts_by_name(
+                "layer_precisions", options.layer_precisions
+            ).items()
             if not any(each.has_layer(pattern) for each in others) or part.has_layer(pattern)
         }
 

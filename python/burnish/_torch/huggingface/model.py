@@ -66,7 +66,9 @@ class CompiledTransformer(CompiledModule):
         self._run = _runner(description, self.config, parts)
         self.report = sum((part.report for part in parts.values()), Report())
         if reason := self._uncached:
-            generating = "refuses" if self.config.is_encoder_decoder else "repeats the whole sequence"
+            generating = (
+                "refuses" if self.config.is_encoder_decoder else "repeats the whole sequence"
+            )
             note = f"there is no key-value cache, because {reason}; generate() {generating}"
             self.report = replace(self.report, notes=(*self.report.notes, note))
 
@@ -172,7 +174,8 @@ class CompiledTransformer(CompiledModule):
             "class": classes.lineage(self._description.kind, PreTrainedModel),
             "config_class": classes.lineage(type(self.config), PreTrainedConfig),
             "config": json.loads(self.config.to_json_string(use_diff=False)),
-            "generation_config": generation and json.loads(generation.to_json_string(use_diff=False)),
+            "generation_config": generation
+            and json.loads(generation.to_json_string(use_diff=False)),
             "dtype": str(self.dtype).removeprefix("torch."),
             "calls": self._description.calls,
         }
@@ -189,7 +192,11 @@ class CompiledTransformer(CompiledModule):
             getattr(torch, manifest["dtype"]),
             calls,
         )
-        names = ("encoder", "cross", "step") if "encoder" in calls else ("step" if "step" in calls else "forward",)
+        names = (
+            ("encoder", "cross", "step")
+            if "encoder" in calls
+            else ("step" if "step" in calls else "forward",)
+        )
         return assemble(description, {name: store.read(folder / name, context) for name in names})
 
 

@@ -13,7 +13,7 @@ from burnish._torch.aten import Call, Term, converts
 def write_cache(cache: Tensor, new: Tensor, starts: Tensor) -> Tensor:
     """`cache` [batch, heads, capacity, width], with each row of `new` written from its start."""
     places = starts[:, None] + torch.arange(new.shape[2], device=new.device)
-    return cache.scatter(2, places[:, None, :, None].expand_as(new), new)
+    return cache.scatter(2, places[:, None, :, None].expand_as(new), new.to(cache.dtype))
 
 
 @write_cache.register_fake
@@ -35,6 +35,7 @@ def cached_attention(
     length, device = query.shape[2], query.device
     after = torch.arange(length - 1, -1, -1, device=device)[:, None] if causal else 0
     seen = torch.arange(keys.shape[2], device=device) < counts[:, None, None, None] - after
+    keys, values = keys.to(query.dtype), values.to(query.dtype)
     if mask is not None:
         seen = seen & mask if mask.dtype == torch.bool else mask.where(seen, -torch.inf)
     return functional.scaled_dot_product_attention(
@@ -54,7 +55,16 @@ def _convert_write(call: Call, cache: Term, new: Term, starts: Term) -> Term:
 
 @converts(torch.ops.burnish.cached_attention.default)
 def _convert_attention(
-    call: Call, query: Term, keys: Term, values: Term, mask: Term | None, counts: Term, causal: bool, scale: float
+    call: Call,
+    query: Term,
+    keys: Term,
+    values: Term,
+    mask: Term | None,
+    counts: Term,
+    causal: bool,
+    scale: float,
 ) -> Term:
-    operands = (query, keys, values, mask, None, None, counts)
-    return call.emit("Attention", *operands, is_causal=int(causal), scale=scale)
+    operands = (query.to(keys.dtype), keys, values, mask, None, None, counts)
+    return call.net.emit(
+        "Attention", operands, keys.dtype, call.shape, is_causal=int(causal), scale=scale
+    )

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.export import Dim
 
-from burnish._torch.capture import Capture, CaptureError, capture
-from burnish._torch.assemble import assemble
-from burnish._torch.compiler import compile_module
 from burnish._errors import InputError
+from burnish._torch.assemble import assemble
+from burnish._torch.capture import Capture, CaptureError, capture
+from burnish._torch.compiler import compile_module
 from burnish._torch.engines import check_layer_precisions
 from burnish._torch.inputs import UNBOUNDED, resized
 from burnish._torch.module import CompiledModule

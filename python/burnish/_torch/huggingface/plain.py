@@ -111,7 +111,9 @@ def _varying_axes(
         # Libraries have their fastest convolutions only for static shapes.
         alone = Tiers(Range(batch, batch, batch), Range(1, max(batch, _TYPICAL_BATCH), UNBOUNDED))
         tiers[f"batch{batch}"] = batch_tiers(batch) if sequential else alone
-        decoding = name.startswith("decoder_") or (name == "labels" and "decoder_input_ids" in tensors)
+        decoding = name.startswith("decoder_") or (
+            name == "labels" and "decoder_input_ids" in tensors
+        )
         prefix = "decoder_" if decoding else ""
         shape = _token_shape(dict(tensors), prefix, _SEQUENCES)
         per_token = not tensor.is_floating_point() or name.endswith((*_SEQUENCES, "attention_mask"))
@@ -133,7 +135,11 @@ def _varying_part(module: nn.Module, inputs: Arguments, limit: int | None) -> Pa
     sizes = part.captured.traces[0].sizes
 
     def refusal(shapes: Mapping[str, Any]) -> str | None:
-        wanted = zip(sizes.names, sizes.shapes_at({s: r.opt for s, r in sizes.profiles[0].items()}), strict=True)
+        wanted = zip(
+            sizes.names,
+            sizes.shapes_at({s: r.opt for s, r in sizes.profiles[0].items()}),
+            strict=True,
+        )
         return sizes.objection([shapes[n][1] if n in shapes else shape for n, shape in wanted])
 
     near, rest = part.shapes[0], part.shapes[-1]

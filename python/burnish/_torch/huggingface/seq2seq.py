@@ -76,7 +76,9 @@ class Seq2Seq:
         if cache is None:
             cache = EncoderDecoderCache(DynamicCache(), DynamicCache())  # type: ignore[no-untyped-call]
         if not isinstance(cache, EncoderDecoderCache):
-            raise InputError(f"past_key_values is a {type(cache).__name__}; pass an EncoderDecoderCache")
+            raise InputError(
+                f"past_key_values is a {type(cache).__name__}; pass an EncoderDecoderCache"
+            )
         check_kind(cache.cross_attention_cache)
         encoder_arguments = {name: value for name, value in arguments.items() if for_encoder(name)}
         encoded = arguments.get("encoder_outputs")
@@ -84,7 +86,11 @@ class Seq2Seq:
             encoded = self.encoder(**encoder_arguments)
         context = self._context(encoder_arguments, encoded[0])
         known = cache.is_updated.get(0) and cache.cross_attention_cache.get_seq_length() > 0
-        cross = tensors_of(cache.cross_attention_cache) if known else self._cross(encoded=context["encoded"])
+        cross = (
+            tensors_of(cache.cross_attention_cache)
+            if known
+            else self._cross(encoded=context["encoded"])
+        )
 
         labels = arguments.get("labels")
         own = {name: value for name, value in arguments.items() if for_decoder(name)}

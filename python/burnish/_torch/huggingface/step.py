@@ -82,7 +82,9 @@ class Step(Wrapper):
             fill(cross, [inputs.pop(f"cross{index}") for index in range(len(buffers))])
             cache = EncoderDecoderCache(own, cross)  # type: ignore[no-untyped-call]
             inputs["encoder_outputs"] = BaseModelOutput(inputs.pop("encoded"))
-        output = self.wrapped()(**inputs, **layout.settings, past_key_values=cache, use_cache=True, return_dict=True)
+        output = self.wrapped()(
+            **inputs, **layout.settings, past_key_values=cache, use_cache=True, return_dict=True
+        )
         return tensors_of(own), {
             name: value
             for name, value in output.items()

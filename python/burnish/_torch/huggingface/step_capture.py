@@ -37,10 +37,14 @@ def declared_ranges(model: Any, example: Example) -> tuple[Arguments, dict[str, 
     """The arguments with a tensor for each `Input`, and each tensor's ranges if any are declared."""
     if not example.declares_shapes:
         return example.arguments, {}
-    leaves = request_of(model, (), example.arguments, example.dynamic_shapes, example.shapes).examples
+    leaves = request_of(
+        model, (), example.arguments, example.dynamic_shapes, example.shapes
+    ).examples
     ranges = {
         leaf.name: [
-            Range(max(leaf.axes[i].low, 1), size, leaf.axes[i].high) if i in leaf.axes else Range(size, size, size)
+            Range(max(leaf.axes[i].low, 1), size, leaf.axes[i].high)
+            if i in leaf.axes
+            else Range(size, size, size)
             for i, size in enumerate(leaf.tensor.shape)
         ]
         for leaf in leaves
@@ -105,7 +109,7 @@ def capture_step(
     if layout.positions is not None:
         add(f"{prefix}position_ids", one, "batch", "length")
     if layout.keeps:
-        add("logits_to_keep", one[0], "kept")
+        add("logits_to_keep", 0 * one[0], "kept")
     if not layout.exact:
         add("start", one[0], 1)
     add_slots("cache", layout.slots, "capacity")

@@ -107,7 +107,9 @@ def survey(
     """The layout of a step, and the slots of the attention to `encoded`."""
     prefix = "" if encoded is None else "decoder_"
     parameters = defaults_of(type(model))
-    tokens = {prefix + name: example[prefix + name] for name in _PER_TOKEN if prefix + name in example}
+    tokens = {
+        prefix + name: example[prefix + name] for name in _PER_TOKEN if prefix + name in example
+    }
     taken = {*tokens, *_ALWAYS_TAKEN, f"{prefix}attention_mask", f"{prefix}position_ids"}
     settings = {name: value for name, value in example.items() if name not in taken}
     for name, value in settings.items():

@@ -58,7 +58,9 @@ def twin_of(model: PreTrainedModel, attention_weights: bool) -> tuple[Any, int |
 def table_limit(model: Any, decoder: bool) -> int | None:
     """How many positions the model has embeddings for. An engine does not check an index."""
     config = model.config.get_text_config(decoder=decoder or None)
-    if getattr(config, "rope_parameters", None) or not getattr(config, "position_biased_input", True):
+    if getattr(config, "rope_parameters", None) or not getattr(
+        config, "position_biased_input", True
+    ):
         return None
     names = ("max_target_positions",) * decoder + ("max_position_embeddings",)
     limit = next(filter(None, (getattr(config, name, None) for name in names)), None)
