@@ -77,7 +77,7 @@ def test_other_ways_to_call(fast, model, device):
     for options in (
         {"logits_to_keep": 2},
         {"logits_to_keep": torch.tensor([0, -1, 3], device=device)},
-        {"position_ids": 2 * torch.arange(6, device=device)[None]},
+        {"position_ids": ids[:1], "attention_mask": torch.ones_like(ids)},
         {"labels": ids, "output_attentions": False, "inputs_embeds": None},
     ):
         got, wanted = (
@@ -193,6 +193,7 @@ def test_what_it_was_not_built_for_is_refused_and_loses_nothing(fast, model, dev
         ({"input_ids": ids[:, :0]}, "at least one token"),
         ({"input_ids": ids.repeat(2, 1)}, "at a batch of 2"),
         ({"position_ids": ids[:, :2]}, "position_ids"),
+        ({"position_ids": ids, "past_key_values": None, "use_cache": False}, "packs several"),
         ({"past_key_values": static}, "is a StaticCache"),
     ]:
         with pytest.raises(burnish.InputError, match=message):

@@ -88,6 +88,17 @@ def check_settings(given: Arguments, fixed: Arguments, defaults: Arguments) -> t
     return tuple(unwanted)
 
 
+def refuse_packing(arguments: Arguments) -> None:
+    """With no mask and no cache, a decoder takes a jump in the positions for a new sequence."""
+    positions = arguments.get("position_ids")
+    unmasked = isinstance(positions, torch.Tensor) and "attention_mask" not in arguments
+    if unmasked and (arguments["position_ids"].diff() != 1).any():
+        raise InputError(
+            "position_ids packs several sequences into a row, which the model was not compiled "
+            "for; give each its own row, or pass an attention_mask if they are one sequence"
+        )
+
+
 def without(fields: Arguments, endings: tuple[str, ...]) -> Arguments:
     return {name: value for name, value in fields.items() if not name.endswith(endings)}
 

@@ -1,6 +1,6 @@
 """Gives a captured step's cache the type that attention will compute in.
 
-Otherwise an engine of another precision than the model's would convert the whole cache at each step.
+An engine of a lower precision than the model's would otherwise convert the cache at each step.
 """
 
 from __future__ import annotations

@@ -27,7 +27,7 @@ def find(names: Sequence[str], base: type) -> Any:
             )
         except (ImportError, KeyError, AttributeError):
             continue
-        if isinstance(kind, type) and issubclass(kind, base):
-            if kind is not base or len(names) == 1:
-                return kind
+        usable = isinstance(kind, type) and issubclass(kind, base)
+        if usable and (kind is not base or len(names) == 1):
+            return kind
     raise InputError(f"the model needs the class {names[0]}; import its module before loading")

@@ -19,6 +19,7 @@ from burnish._torch.huggingface.arguments import (
     check_settings,
     defaults_of,
     not_built_for,
+    refuse_packing,
     take_tensor,
     without,
 )
@@ -130,8 +131,10 @@ class Decoder:
 
     def __call__(self, model: Any, arguments: Arguments) -> Any:
         cache = arguments.pop("past_key_values", None)
-        cache = DynamicCache() if cache is None else cache
         use_cache = arguments.pop("use_cache", getattr(model.config, "use_cache", True))
+        if cache is None and not use_cache:
+            refuse_packing(arguments)
+        cache = DynamicCache() if cache is None else cache
         labels = arguments.pop("labels", None) if self.layout.shifts_labels else None
         fields = self.step(arguments, cache, {})
         if labels is not None:

@@ -149,7 +149,7 @@ def _plan_plain(twin: Any, example: Example, limit: int | None, uncached: str) -
     elif twin.can_generate() and "past_key_values" in defaults_of(type(twin)):
         try:
             positions = position_rule(twin, "", {})
-        except (NoCacheError, ValueError):  # The model may not run on text alone.
+        except NoCacheError:
             positions = None
     interface, part = capture_plain(twin, example, limit, positions=positions, uncached=uncached)
     return {"forward": asdict(interface)}, {"forward": part}

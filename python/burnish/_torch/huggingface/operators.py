@@ -1,4 +1,4 @@
-"""The two operators of a cache of fixed capacity: their meaning in PyTorch, and their conversion."""
+"""The two operators of a cache of fixed capacity: in PyTorch, and as rows of the table."""
 
 from __future__ import annotations
 

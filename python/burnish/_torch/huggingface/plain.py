@@ -18,6 +18,7 @@ from burnish._torch.huggingface.arguments import (
     defaults_of,
     is_setting,
     not_built_for,
+    refuse_packing,
     take_tensor,
     without,
 )
@@ -202,6 +203,8 @@ class Plain:
         for name, value in arguments.items():
             if name not in interface.inputs and not is_setting(value):
                 raise not_built_for(name, value)
+        if interface.uncached:
+            refuse_packing(arguments)
         inputs = {}
         for name, dtype in interface.inputs.items():
             if dtype is None and name in arguments:

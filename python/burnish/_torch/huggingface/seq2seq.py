@@ -1,4 +1,4 @@
-"""Encoder-decoders, as three engines: the encoder, the keys and values of its result, and a step."""
+"""Encoder-decoders as three engines: the encoder, its result's keys and values, and a step."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ _TRACED = {"batch": 2, "length": 5, "kept": 3, "total": 9, "capacity": 32}
 
 
 def declared_ranges(model: Any, example: Example) -> tuple[Arguments, dict[str, list[Range]]]:
-    """The arguments with a tensor for each `Input`, and each tensor's ranges if any are declared."""
+    """The arguments with a tensor for each `Input`, and their ranges if any are declared."""
     if not example.declares_shapes:
         return example.arguments, {}
     leaves = request_of(

@@ -21,7 +21,7 @@ _MOST_SHAPES_REMEMBERED = 4096
 
 
 class _KeepingLauncher(Launcher):
-    """Its contexts remember the in-place inputs that they are bound to, and do not keep them alive."""
+    """Its contexts remember their in-place inputs, without keeping them alive."""
 
     def __init__(self, launcher: Launcher) -> None:
         super().__init__(launcher.engine, launcher.inputs)

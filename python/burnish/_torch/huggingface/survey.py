@@ -70,7 +70,7 @@ class _Tripwire(DynamicCache):
 
 def _first_keys(model: Any, arguments: Arguments) -> Tensor:
     """Runs no further than the first layer's keys."""
-    cache: Any = _Tripwire()
+    cache: Any = _Tripwire(config=model.config)
     if "encoder_outputs" in arguments:
         cache = EncoderDecoderCache(cache, DynamicCache())  # type: ignore[no-untyped-call]
     try:
@@ -79,6 +79,8 @@ def _first_keys(model: Any, arguments: Arguments) -> Tensor:
     except _FirstKeysError as stop:
         keys: Tensor = stop.args[0]
         return keys
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise NoCacheError(f"it does not run on tokens and a DynamicCache ({error})") from error
     raise NoCacheError("it does not update the cache that it is given")
 
 
@@ -129,6 +131,7 @@ def survey(
     crossed = isinstance(cache, EncoderDecoderCache)
     if crossed != (encoded is not None):
         raise NoCacheError("its cross-attention has no encoder")
+    slots = slots_of(cache.self_attention_cache if crossed else cache)
     layout = Layout(
         prefix,
         {name: str(value.dtype).removeprefix("torch.") for name, value in tokens.items()},
@@ -136,7 +139,7 @@ def survey(
         keeps="logits_to_keep" in parameters,
         shifts_labels=_has_usual_loss(model) and "aux_loss" not in output,
         exact=not model._can_compile_fullgraph,
-        slots=slots_of(cache.self_attention_cache if crossed else cache),
+        slots=slots,
         limit=limit or table_limit(model, decoder=True),
         settings=settings,
         output=classes.lineage(type(output), ModelOutput),
