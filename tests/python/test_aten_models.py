@@ -30,7 +30,7 @@ def resnet():
 
 
 def efficientnet():
-    return timm_model("efficientnet_b0", channel_multiplier=0.25, depth_multiplier=0.25)
+    return timm_model("efficientnet_b0")
 
 
 def vit():
@@ -97,7 +97,7 @@ def whisper():
 
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
     both = {f"{side}_{key}": sizes[key] for side in ("encoder", "decoder") for key in sizes}
-    config = WhisperConfig(50, 8, d_model=16, max_source_positions=6, pad_token_id=0, **both)
+    config = WhisperConfig(num_mel_bins=8, d_model=16, max_source_positions=6, **both)
     return (
         FirstOutput(WhisperModel(config), ("input_features", "decoder_input_ids"), use_cache=False),
         lambda n: (torch.randn(n, 8, 12), tokens(n)[0]),
