@@ -19,9 +19,12 @@ class Function(torch.nn.Module):
         return self.function(*inputs)
 
 
-def export(function, inputs, dynamic=None):
+def export(function, inputs, dynamic=None, **options):
     shapes = dynamic and (tuple(dynamic),)
-    return torch.export.export(Function(function), tuple(inputs), dynamic_shapes=shapes)
+    with aten.TrueLstmShapes():
+        return torch.export.export(
+            Function(function), tuple(inputs), dynamic_shapes=shapes, **options
+        )
 
 
 def refusals(program):

@@ -7,7 +7,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
+import burnish
 from exported import check
+
+pytestmark = pytest.mark.filterwarnings("ignore:The tensor attributes")
 
 
 @pytest.fixture(autouse=True)
@@ -117,6 +120,43 @@ def test_indexing(device):
     check(function, *inputs, device=device)
 
 
+def test_searching_and_bags(device):
+    def function(x, i, starts):
+        edges = x[0].sort()[0]
+        return [
+            *(torch.bucketize(x, edges), torch.searchsorted(x.sort()[0], x, right=True)),
+            *(
+                torch.isin(i, starts),
+                x.repeat_interleave(starts, 0),
+                *x.median(1),
+                torch.cdist(x, -x),
+            ),
+            *(F.embedding_bag(i, x, starts, mode=m, padding_idx=1) for m in ("sum", "mean", "max")),
+        ]
+
+    inputs = torch.randn(3, 4), torch.tensor([2, 0, 1, 2, 2]), torch.tensor([0, 3, 3])
+    check(function, *inputs, device=device)
+
+
+def test_detection(device):
+    from torchvision import ops
+
+    def function(x, boxes, scores, offsets, w):
+        return [
+            ops.nms(boxes, scores, 0.3),
+            *(
+                ops.roi_align(x, [boxes], 2, 0.5, n, aligned)
+                for n, aligned in ((-1, True), (2, False))
+            ),
+            ops.deform_conv2d(x, offsets, w, padding=(1, 0)),
+        ]
+
+    corners = torch.rand(12, 2) * 8
+    boxes = torch.cat([corners, corners + torch.rand(12, 2) * 6], 1)
+    others = torch.rand(12), torch.randn(1, 6, 6, 6), torch.randn(4, 2, 3, 1)
+    check(function, torch.randn(1, 2, 6, 6), boxes, *others, device=device)
+
+
 def test_reductions(device):
     def function(x, odd):
         return [
@@ -202,3 +242,18 @@ def test_attention(device):
 )
 def test_recurrent_layers(make, device):
     check(make().eval(), torch.randn(2, 5, 3), device=device)
+
+
+def test_the_final_states_of_an_lstm_have_their_true_shape(device):
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(3, 4, bidirectional=True)
+
+        def forward(self, x):
+            last = self.lstm(x)[1][0]
+            return torch.cat([last[0], last[1]], 1).view(last.shape[1], -1)
+
+    model, x = Classifier().eval(), torch.randn(5, 2, 3, device=device)
+    compiled = burnish.compile(model.to(device), (x,), require_full_compilation=True)
+    torch.testing.assert_close(compiled(x), model(x), rtol=2e-3, atol=2e-3)

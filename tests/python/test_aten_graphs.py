@@ -24,12 +24,12 @@ def kinds(converted):
 def test_sizes_stay_formulas(device):
     def function(x):
         n, length = x.shape[0], x.shape[2]
-        y = F.max_pool1d(x, 3, 2)
+        y = F.conv1d(x, torch.ones(3, 3, 3), stride=2)
         return [
-            *(y.flatten(1), y + torch.arange(y.shape[2]), x / math.sqrt(length), x * (n / length)),
+            *(y.flatten(1), y + torch.arange(y.shape[2]), x / length**0.5, x * (n / length)),
             *(x[..., : length // 2], x[..., -1], x.roll(n, 2), x.new_ones(math.ceil(length / 4))),
             *(F.pad(x, (0, -length % 4)), torch.cat([x, y], 2), F.interpolate(x, scale_factor=1.5)),
-            *(F.adaptive_avg_pool1d(x, 3), x.var(2), torch.sym_max(n, 3) * length),
+            *(F.adaptive_avg_pool2d(x, (2, 3)), x.var(2), torch.sym_max(n, 3) * length),
         ]
 
     program = export(function, [torch.randn(2, 3, 9)], [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}])
@@ -45,14 +45,15 @@ def test_derived_sizes(device):
 
     n = Dim("n", min=2, max=50)
     program = export(function, [torch.randn(24), torch.randn(4)], [{0: 8 * n}, {0: n + 1}])
-    converted = Converted(program, device)
+    ranges = {"inputs_0": ((16,), (24,), (400,)), "inputs_1": ((3,), (4,), (51,))}
+    converted = Converted(program, device, shapes=ranges)
     converted.check(function, torch.randn(40), torch.randn(6))
     for lengths in ((41, 6), (40, 7)):
         with pytest.raises(burnish.InputError):
             converted(*map(torch.randn, lengths))
 
 
-def test_sizes_from_data_are_checked(device):
+def test_sizes_from_data(device):
     def function(x, n):
         count = n.item()
         torch._check(count >= 0)
@@ -60,8 +61,18 @@ def test_sizes_from_data_are_checked(device):
         return x[:count] * count, torch.zeros(count)
 
     converted = check(function, torch.randn(6), torch.tensor(3), device=device)
-    with pytest.raises(burnish.InputError, match="<= 4"):
-        converted(torch.randn(6), torch.tensor(5))
+    converted.check(function, torch.randn(6), torch.tensor(0))
+
+
+def test_a_check_on_sizes_is_kept():
+    def function(x):
+        return x * 2 if x.shape[0] % 3 == 1 else x
+
+    options = {"prefer_deferred_runtime_asserts_over_guards": True}
+    converted = Converted(export(function, [torch.randn(4)], [{0: Dim.DYNAMIC}], **options))
+    converted.check(function, torch.randn(7))
+    with pytest.raises(burnish.InputError, match="Runtime assertion"):
+        converted(torch.randn(5))
 
 
 def test_cond(device):
@@ -79,14 +90,15 @@ def test_repeated_heads_are_not_copied():
         return F.scaled_dot_product_attention(q, k, v)
 
     inputs = torch.randn(2, 6, 5, 8), torch.randn(2, 2, 5, 8), torch.randn(2, 2, 5, 8)
-    assert kinds(check(function, *inputs)) == ["attention"]
+    layers = check(function, *inputs).engine.layers()
+    assert {name for layer in layers for name in layer.sources} == {"scaled_dot_product_attention"}
 
 
 def test_layers_are_named_by_module_path():
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True)).eval()
     layers = check(model, torch.randn(1, 2, 5, 5)).engine.layers()
-    (convolution,) = (layer for layer in layers if "function.0/conv2d" in layer.sources)
-    assert "function.2/relu_" in convolution.sources
+    (convolution,) = (layer for layer in layers if layer.kind == "conv")
+    assert {"function.0/conv2d", "function.2/relu_"} <= set(convolution.sources)
 
 
 def test_common_in_place_operators_need_no_second_trace(monkeypatch):
@@ -223,3 +235,17 @@ def test_the_kernels_that_cuda_tensors_choose():
         *(attend(q, k, k, is_causal=True), F.batch_norm(q, b, b * b, b, b), k),
     ]
     assert_all_close(run_traced(graph, inputs), expected, range(5))
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fast_path_of_transformer_layers(norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0, "gelu", batch_first=True, norm_first=norm_first)
+    weights = [nn.init.normal_(p).detach() for p in layer.parameters()]
+
+    def function(x, hidden, *w):
+        options = (True, norm_first, 1e-5, *w[8:], *w[4:8], hidden, 1)
+        return ops._transformer_encoder_layer_fwd(x, 8, 2, *w[:4], *options)
+
+    x, hidden = torch.randn(2, 3, 8), torch.tensor([[0, 0, 1], [0, 0, 0]]).bool()
+    results = run_traced(make_fx(function)(x, hidden, *weights), [x, hidden, *weights])
+    assert_all_close(results, [layer(x, src_key_padding_mask=hidden).detach()], ["y"], 1e-4)

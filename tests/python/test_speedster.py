@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader, TensorDataset
 
 import burnish
+import diffusion
 from burnish._speedster import metrics, search, settings, torch_subject
 from burnish._speedster.placement import twin_on
 from burnish._speedster.samples import Sample

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from torch import fx
 
 from burnish._torch.aten.movement import repeat_elements
+from burnish._torch.aten.products import linear
 from burnish._torch.aten.table import Call, aten, converts, example_of, refuse_if, shape_of
 from burnish._torch.aten.terms import Shape, Term, fixed
 
@@ -29,13 +31,13 @@ def _before_repeat(call: Call, node: Any) -> Term | None:
         source = source.args[0]
     if source.target is not aten.expand.default:
         return None
-    single, spread = call.lookup(source.args[0]), shape_of(example_of(source))
+    single: Term = call.lookup(source.args[0])
+    spread = shape_of(example_of(source))
     if len(spread) != 5 or (spread[0], spread[1] * spread[2], *spread[3:]) != shape:
         return None
     if single.shape != (*spread[:2], 1, *spread[3:]):
         return None
-    heads = single.reshape((*spread[:2], *spread[3:]))
-    return heads
+    return single.reshape((*spread[:2], *spread[3:]))
 
 
 def _with_one_batch_axis(x: Term, batch: Shape) -> Term:
@@ -94,3 +96,39 @@ def flash_attention(call: Call, *arguments: Any, attn_mask: Any = None, scale: A
 def biased_attention(call: Call, *arguments: Any, scale: Any = None) -> Term:
     q, k, v, bias, _, p, causal = arguments[:7]
     return _attend(call, q, k, v, bias, p, causal, scale)
+
+
+@converts(aten._native_multi_head_attention)
+def multi_head_attention(call: Call, q: Term, k: Term, v: Term, *arguments: Any) -> Term:
+    """nn.MultiheadAttention's fast path."""
+    width, heads, weight, bias, out_weight, out_bias, hidden, *_, mask_type = arguments
+    split = []
+    for part, x in enumerate((q, k, v)):
+        y = linear(call, x, *(each.narrow(0, part * width, width) for each in (weight, bias)))
+        split.append(y.reshape((*x.shape[:2], heads, width // heads)).swap(1, 2))
+    mask = hidden and ~hidden.to(torch.bool)
+    if mask_type == 1:
+        mask = mask.reshape((mask.shape[0], 1, 1, mask.shape[1]))
+    y = split[0].apply("Attention", *split[1:], mask).swap(1, 2).reshape(q.shape)
+    return linear(call, y, out_weight, out_bias)
+
+
+@converts(aten._transformer_encoder_layer_fwd)
+def encoder_layer(call: Call, x: Term, *arguments: Any) -> Term:
+    """nn.TransformerEncoderLayer's fast path."""
+    gelu, norm_first, eps = arguments[6:9]
+    norms, weights, mask = arguments[9:13], arguments[13:17], arguments[17:]
+
+    def attend(x: Term) -> Term:
+        return multi_head_attention(call, x, x, x, *arguments[:6], *mask)
+
+    def feed_forward(x: Term) -> Term:
+        inner = linear(call, x, *weights[:2]).apply("Gelu" if gelu else "Relu")
+        return linear(call, inner, *weights[2:])
+
+    for block, norm in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        if norm_first:
+            x = x + block(x.apply("LayerNormalization", *norm, epsilon=eps))
+        else:
+            x = (x + block(x)).apply("LayerNormalization", *norm, epsilon=eps)
+    return x

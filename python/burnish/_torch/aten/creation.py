@@ -64,7 +64,6 @@ def eye(call: Call, *_: Any) -> Term:
 
 @converts(aten.one_hot)
 def one_hot(call: Call, x: Term, classes: Any) -> Term:
-    count = x.reduce("Max", range(x.rank)).reshape([]) + 1
     if classes == -1:
-        call.net.sizes.learn(call.shape[-1], lambda: count)
+        call.net.sizes.learn(call.shape[-1], lambda: x.reduce("Max", range(x.rank)).reshape([]) + 1)
     return x.unsqueeze(x.rank).equals(call.net.iota(call.shape[-1]))

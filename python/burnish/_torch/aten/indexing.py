@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import sympy
 import torch
 
+from burnish._torch.aten.pointwise import promoted
+from burnish._torch.aten.sizes import Size
 from burnish._torch.aten.table import Call, aten, converts, refuse_if
 from burnish._torch.aten.terms import Operand, Shape, Term, broadcast_shapes, concat, replaced
 
 _MASKS = (torch.bool, torch.uint8)
+# Each value is compared with every boundary, so beyond this PyTorch's bisection is the faster.
+_MOST_BOUNDARIES = 1024
 _REDUCTIONS = {
     "sum": "add",
     "add": "add",
@@ -78,7 +83,7 @@ def masked_scatter(call: Call, x: Term, mask: Term, source: Term) -> Term:
         return x.expand(call.shape)
     mask = mask.expand(call.shape)
     flags = mask.reshape([mask.count]).to(torch.int64)
-    before = flags.apply("CumSum", call.net.constant(0, torch.int64)) - flags
+    before = (flags.apply("CumSum", call.net.constant(0, torch.int64)) - 1).maximum(0)
     return x.fill(mask, source.reshape([source.count]).take(0, before.reshape(call.shape)))
 
 
@@ -226,3 +231,68 @@ def scatter_reduce(
     counts = call.net.full(x.shape, int(include_self), torch.int64)
     counts = scatter(call, counts, dim, indices, 1, "sum").maximum(1)
     return total / counts if x.dtype.is_floating_point else (total - total % counts) / counts
+
+
+def _count_before(boundaries: Term, x: Term, right: bool) -> Term:
+    """Takes [..., n] and [..., m]. A NaN comes after every boundary."""
+    dtype = promoted(boundaries, x)
+    rows, x = boundaries.to(dtype).unsqueeze(boundaries.rank - 1), x.to(dtype).unsqueeze(x.rank)
+    before = ~(rows > x if right else rows >= x)
+    return before.to(torch.int64).reduce("Sum", [before.rank - 1])
+
+
+@converts(aten.searchsorted.Tensor)
+def search_sorted(call: Call, boundaries: Term, x: Term, **options: Any) -> Term:
+    refuse_if(options.get("sorter"), "a sorter is not implemented")
+    size = boundaries.shape[-1]
+    refuse_if(
+        isinstance(size, int) and size > _MOST_BOUNDARIES,
+        f"it has more than {_MOST_BOUNDARIES} boundaries",
+    )
+    return _count_before(boundaries, x, options.get("right") or options.get("side") == "right")
+
+
+@converts(aten.bucketize.Tensor)
+def bucketize(call: Call, x: Term, boundaries: Term, **options: Any) -> Term:
+    return search_sorted(call, boundaries, x, **options)
+
+
+@converts(aten.isin.Tensor_Tensor)
+def is_in(call: Call, x: Term, members: Term, invert: bool = False, **_: Any) -> Term:
+    dtype = promoted(x, members)
+    pairs = x.to(dtype).unsqueeze(x.rank).equals(members.to(dtype).reshape([members.count]))
+    found = pairs.reduce("Max", [x.rank])
+    return ~found if invert else found
+
+
+def _runs(starts: Term, length: Size) -> Term:
+    """For each position, the last of the runs that begin at `starts` to have begun."""
+    net, one = starts.net, starts.net.full(starts.shape, 1, torch.int64)
+    begun = _scatter("ScatterElements", net.full([length + 1], 0, torch.int64), starts, one, "add")
+    return begun.narrow(0, 0, length).apply("CumSum", net.constant(0, torch.int64)) - 1
+
+
+@converts(aten.repeat_interleave.Tensor)
+def repeated_positions(call: Call, counts: Term, output_size: Any = None) -> Term:
+    counts = counts.to(torch.int64).with_rank(1)
+    call.net.sizes.learn(call.shape[0], lambda: counts.reduce("Sum", [0]).reshape([]))
+    ends = counts.apply("CumSum", call.net.constant(0, torch.int64))
+    return _runs(ends - counts, call.shape[0])
+
+
+@converts(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
+def embedding_bag(call: Call, table: Term, indices: Term, offsets: Term, *options: Any) -> Term:
+    _, mode, _, weights, _, padding = (*options, None)[:6]
+    net, bags = call.net, call.shape[0]
+    rows = table.take(0, indices).widen()
+    rows = rows * weights.unsqueeze(1) if weights else rows
+    # One more bag takes the padding, and whatever lies after a closing offset.
+    owners = _runs(offsets, indices.shape[0])
+    # The inner operators take -1 for no padding, and the public one for the last row.
+    if padding is not None and (padding >= 0 or call.node.target is aten.embedding_bag.padding_idx):
+        owners = owners.fill(indices.equals(padding % table.shape[0]), bags)
+    counts = _put_along(net.full([bags + 1], 0, torch.int64), 0, owners, owners.operand(1), "add")
+    start = net.full((bags + 1, table.shape[1]), -math.inf if mode == 2 else 0, rows.dtype)
+    totals = _put_along(start, 0, owners, rows, "max" if mode == 2 else "add")
+    totals = totals / counts.unsqueeze(1) if mode == 1 else totals
+    return totals.where(counts.unsqueeze(1) > 0, 0).narrow(0, 0, bags)

@@ -17,6 +17,7 @@ from burnish._torch.aten.terms import END, Number, Term, concat, fixed, replaced
 @converts(aten.view.default, aten.view_copy.default, aten._unsafe_view, aten.view_as)
 @converts(aten.reshape, aten.reshape_as, aten._reshape_alias, aten.flatten, aten.unflatten)
 @converts(aten.squeeze, aten.squeeze_copy, aten.unsqueeze, aten.unsqueeze_copy, aten.ravel)
+@converts(aten.atleast_1d.default, aten.atleast_2d.default, aten.atleast_3d.default)
 def reshape(call: Call, x: Term, *_: Any) -> Term:
     return x.reshape(call.shape)
 
@@ -113,6 +114,12 @@ def split(call: Call, x: Term, sizes: Any, dim: int) -> list[Term]:
     return call.net.emit_many("Split", [x, call.net.integers(lengths)], types, axis=dim)
 
 
+@converts(aten.tensor_split.indices)
+def split_at(call: Call, x: Term, cuts: Sequence[Size], dim: int) -> list[Term]:
+    bounds = zip([0, *cuts], [*cuts, END], call.examples, strict=True)
+    return [x.slice(x.axis(dim), a, b, 1, shape_of(example)[dim]) for a, b, example in bounds]
+
+
 @converts(aten.unbind, aten.unbind_copy)
 def unbind(call: Call, x: Term, dim: int) -> list[Term]:
     return [select(call, x, dim, index) for index in range(len(call.examples))]
@@ -195,35 +202,38 @@ def replace_element(call: Call, x: Term, part: Term, dim: int, index: Size) -> T
     return x.fill(chosen.along(axis, x.rank), part.unsqueeze(axis))
 
 
-def _pad(call: Call, x: Term, amounts: Sequence[Size], mode: str, fill: Term | None = None) -> Term:
+def _pad(x: Term, amounts: Sequence[Size], mode: str, fill: Term | None = None) -> Term:
     """PyTorch lists both ends of each axis, from the last axis backwards."""
-    axes = [x.rank - 1 - i for i in range(len(amounts) // 2)]
-    if not axes:
+    if all(amount == 0 for amount in amounts):
         return x
-    pads = call.net.integers([*amounts[::2], *amounts[1::2]])
-    return call.emit("Pad", x, pads, fill, call.net.integers(axes), mode=mode)
+    amounts = [*amounts, *[0] * (2 * x.rank - len(amounts))]
+    before, after = amounts[-2::-2], amounts[::-2]
+    shape = [sum(sizes) for sizes in zip(before, x.shape, after, strict=True)]
+    return x.net.emit(
+        "Pad", [x, x.net.integers([*before, *after]), fill], x.dtype, shape, mode=mode
+    )
 
 
 @converts(aten.constant_pad_nd)
 def pad_with(call: Call, x: Term, amounts: Sequence[Size], value: Number) -> Term:
-    return _pad(call, x, amounts, "constant", call.net.term(value, x.dtype))
+    return _pad(x, amounts, "constant", call.net.term(value, x.dtype)).known_as(call.shape)
+
+
+def _extend(call: Call, x: Term, amounts: Sequence[Size], mode: str) -> Term:
+    """PyTorch crops after it has padded, and ONNX before."""
+    crops = [min(amount, 0) if isinstance(amount, int) else 0 for amount in amounts]
+    y = _pad(x, [amount - crop for amount, crop in zip(amounts, crops, strict=True)], mode)
+    return _pad(y, crops, "constant").known_as(call.shape)
 
 
 @converts(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
 def reflect(call: Call, x: Term, amounts: Sequence[Size]) -> Term:
-    _refuse_cropping(amounts)
-    return _pad(call, x, amounts, "reflect")
+    return _extend(call, x, amounts, "reflect")
 
 
 @converts(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
 def replicate(call: Call, x: Term, amounts: Sequence[Size]) -> Term:
-    return _pad(call, x, amounts, "edge")
-
-
-def _refuse_cropping(amounts: Sequence[Size]) -> None:
-    """PyTorch mirrors what it then crops, and ONNX what is left."""
-    cropped = any(isinstance(amount, int) and amount < 0 for amount in amounts)
-    refuse_if(cropped, "reflection with negative padding is not implemented")
+    return _extend(call, x, amounts, "edge")
 
 
 @converts(aten.pad)
@@ -231,7 +241,7 @@ def pad(call: Call, x: Term, amounts: Sequence[Size], mode: str, value: Number |
     if mode == "constant":
         return pad_with(call, x, amounts, value or 0)
     if mode == "circular":
-        return _pad(call, x, amounts, "wrap")
+        return _pad(x, amounts, "wrap").known_as(call.shape)
     return reflect(call, x, amounts) if mode == "reflect" else replicate(call, x, amounts)
 
 
@@ -252,6 +262,16 @@ def diagonal(call: Call, x: Term, offset: int, first: int, second: int) -> Term:
     start = offset if offset >= 0 else -offset * columns
     places = call.net.iota(call.shape[-1]) * (columns + 1) + start
     return x.reshape([*batch, rows * columns]).take(len(batch), places)
+
+
+@converts(aten.diagonal_scatter)
+def replace_diagonal(call: Call, x: Term, part: Term, offset: int, *dims: int) -> Term:
+    if part.count == 0:
+        return x
+    x = move_axes(call, x, dims, [-2, -1])
+    rows, columns = call.net.iota(x.shape[-2]).unsqueeze(1), call.net.iota(x.shape[-1])
+    spread = part.take(part.rank - 1, rows.minimum(columns).minimum(part.shape[-1] - 1))
+    return move_axes(call, x.fill((columns - rows).equals(offset), spread), [-2, -1], dims)
 
 
 @converts(aten.unfold, aten.unfold_copy)

@@ -14,6 +14,8 @@ import torch
 from burnish._torch.aten.table import Call, aten, converts, prims, refuse_if
 from burnish._torch.aten.terms import Number, Operand, Term, fixed, opmath
 
+DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+
 
 def _kind(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else int(dtype != torch.bool)
@@ -206,6 +208,30 @@ def _is_negative(x: Term) -> Term:
     return (x < 0) | (x.apply("Reciprocal") < 0)
 
 
+@converts(aten.signbit)
+def sign_bit(call: Call, x: Term) -> Term:
+    return _is_negative(x) if x.dtype.is_floating_point else x.to(torch.int64) < 0
+
+
+@converts(aten.copysign)
+def copy_sign(call: Call, x: Term, sign: Operand) -> Term:
+    size = x.to(call.dtype).apply("Abs")
+    return size.fill(_is_negative(_wide(call, sign)), -size)
+
+
+@converts(aten.hypot)
+def hypotenuse(call: Call, a: Term, b: Term) -> Term:
+    """The squares of float32 numbers cannot overflow in float64."""
+    a, b = a.to(torch.float64), b.to(torch.float64)
+    return (a * a + b * b).apply("Sqrt")
+
+
+@converts(aten.ldexp)
+def scale_by_power_of_two(call: Call, x: Term, exponent: Term) -> Term:
+    refuse_if(not call.dtype.is_floating_point, "it is implemented only for floats")
+    return _wide(call, x) * exp2(call, exponent)
+
+
 @converts(aten.logaddexp)
 def log_add_exp(call: Call, a: Term, b: Term) -> Term:
     a, b = _wide(call, a), _wide(call, b)
@@ -253,6 +279,16 @@ def is_nan(x: Term) -> Term:
 
 
 converts(aten.isnan)(lambda call, x: is_nan(x))
+
+
+@converts(aten.fmax)
+def maximum_of_numbers(call: Call, a: Term, b: Term) -> Term:
+    return maximum(call, a, b).fill(is_nan(a), b).fill(is_nan(b), a)
+
+
+@converts(aten.fmin)
+def minimum_of_numbers(call: Call, a: Term, b: Term) -> Term:
+    return minimum(call, a, b).fill(is_nan(a), b).fill(is_nan(b), a)
 
 
 @converts(aten.isinf)
@@ -325,7 +361,7 @@ def masked_fill(call: Call, x: Term, mask: Term, value: Operand) -> Term:
 @converts(aten.to, aten._to_copy, aten.type_as, prims.convert_element_type, prims.device_put)
 @converts(aten.clone, aten.contiguous, aten.alias, aten.alias_copy, aten.detach, aten.detach_copy)
 @converts(aten.lift_fresh, aten.lift_fresh_copy, aten.resolve_conj, aten.resolve_neg)
-@converts(aten.positive)
+@converts(aten.positive, aten.real)
 def cast(call: Call, x: Term, *_: Any, **__: Any) -> Term:
     return x.to(call.dtype)
 
@@ -335,8 +371,7 @@ def copy(call: Call, target: Term, source: Operand, non_blocking: bool) -> Term:
     return call.net.full(target.shape, source, target.dtype)
 
 
-@converts(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
-@converts(aten.native_dropout)
+@converts(*DROPOUTS, aten.native_dropout)
 def dropout(call: Call, x: Term, p: float, train: bool | None) -> Term:
     refuse_if(train is not False and fixed("rate", p) > 0, "it is in training mode; call eval()")
     return x

@@ -19,7 +19,8 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from burnish._torch.aten.pointwise import promoted
+from burnish._torch.aten.pointwise import DROPOUTS, promoted
+from burnish._torch.aten.recurrent import correct_states
 from burnish._torch.aten.table import aten, converter_for, example_of
 from burnish._torch.aten.terms import Emitter, Term
 
@@ -32,7 +33,7 @@ def prepare(program: ExportedProgram) -> ExportedProgram:
     flat = _flattened(program)
     if _remove_mutation(flat.graph) and not _needs_tracing(flat.graph_module):
         return flat
-    return _flattened(program.run_decompositions(_decompositions()))
+    return _flattened(flat.run_decompositions(_decompositions()))
 
 
 def _graphs(module: fx.GraphModule) -> Iterator[fx.Graph]:
@@ -65,6 +66,8 @@ def _flattened(program: ExportedProgram) -> ExportedProgram:
     old = program.graph_module
     graph = fx.Graph()
     graph.output(_copy_nodes(old, graph, "", None))
+    for node in graph.nodes:
+        _normalize(node)
     result = copy.copy(program)
     result._graph_module = _LazyGraphModule(old, graph)
     result._graph_module.meta.update(old.meta)
@@ -77,6 +80,16 @@ def _flattened(program: ExportedProgram) -> ExportedProgram:
     ]
     result._graph_signature = dataclasses.replace(signature, output_specs=specs)
     return result
+
+
+def _normalize(node: fx.Node) -> None:
+    if node.target is aten.lstm.input:
+        correct_states(node)
+    elif node.target is aten.detach_.default:
+        node.target = aten.detach.default
+    elif getattr(node.target, "overloadpacket", None) in DROPOUTS and node.args[2] is False:
+        # It returns its argument, which its schema does not say and a trace takes for a copy.
+        node.target, node.args = aten.alias.default, node.args[:1]
 
 
 def _outputs(graph: fx.Graph) -> Any:
@@ -158,15 +171,13 @@ def _may_alias(node: fx.Node) -> list[fx.Node]:
     """The arguments whose memory the result may share.
 
     Examples show this, except in a program that was loaded from a file. Schemas declare it, except
-    for a composite operator that at times returns its argument, such as dropout.
+    for a composite operator that at times returns its argument, such as einsum.
     """
     sources = node.all_input_nodes
     if not isinstance(node.target, torch._ops.OpOverload):
         return sources
     if any(result.alias_info for result in node.target._schema.returns):
         return sources[:1] if isinstance(node.args[0], fx.Node) else sources
-    if "dropout" in node.target.name() or torch.Tag.maybe_aliasing_or_mutating in node.target.tags:
-        return sources[:1] if "norm" not in node.target.name() else []
     own = _storages(node)
     return [source for source in sources if own & _storages(source)]
 
@@ -177,9 +188,7 @@ def _remove_mutation(graph: fx.Graph) -> bool:
     for node in graph.nodes:
         if not isinstance(node.target, torch._ops.OpOverload):
             continue
-        if node.target is aten.detach_.default:
-            node.target = aten.detach.default
-        elif node.target._schema.is_mutable:
+        if node.target._schema.is_mutable:
             twin = _functional_twin(node.target)
             if twin is None or not _keeps_type(node) or _is_observed(node, position):
                 return False

@@ -17,7 +17,9 @@ def matmul(call: Call, a: Term, b: Term, *_: Any) -> Term:
 
 @converts(aten.linear)
 def linear(call: Call, x: Term, weight: Term, bias: Term | None) -> Term:
-    y = matmul(call, x, weight.swap(-1, -2))
+    shape = x.shape[:-1] + weight.shape[:-1]
+    inputs = [x.to(call.dtype), weight.to(call.dtype).swap(-1, -2)]
+    y = call.net.emit("MatMul", inputs, call.dtype, shape)
     return y if bias is None else y + bias.to(y.dtype)
 
 
@@ -37,3 +39,10 @@ def outer(call: Call, a: Term, b: Term) -> Term:
 def einsum(call: Call, equation: str, operands: Sequence[Term], path: Any = None) -> Term:
     inputs = [x.to(call.dtype) for x in operands]
     return call.emit("Einsum", *inputs, equation=equation.replace(" ", ""))
+
+
+@converts(aten.addbmm.default)
+def add_products(call: Call, x: Term, a: Term, b: Term, **factors: Number) -> Term:
+    depth = b.shape[0] * b.shape[1]
+    rows, columns = a.swap(0, 1).reshape((a.shape[1], depth)), b.reshape((depth, b.shape[2]))
+    return add_product(call, x, rows, columns, **factors)

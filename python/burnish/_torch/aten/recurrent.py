@@ -4,11 +4,39 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import torch
+from torch import fx
 
 from burnish._torch.aten.table import Call, aten, converts, refuse_if
 from burnish._torch.aten.terms import Term, concat
+
+
+class TrueLstmShapes(torch.overrides.TorchFunctionMode):
+    """To export under. PyTorch 2.11 traces an LSTM's final states with an axis too many.
+
+    Whatever the model then did with them, `cat([h[0], h[1]], 1)` for one, would be traced wrongly.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is not torch.lstm and func is not aten.lstm.input:
+            return result
+        y, *states = result
+        return y, *(state.reshape(state.shape[0], *state.shape[-2:]) for state in states)
+
+
+def correct_states(lstm: fx.Node) -> None:
+    """Gives the node's examples the shapes that `TrueLstmShapes` showed to the model."""
+    y, *states = lstm.meta["val"]
+    lstm.meta["val"] = (y, *(h.squeeze(1) if h.dim() == 4 else h for h in states))
+    for item in lstm.users:
+        item.meta["val"] = operator.getitem(lstm.meta["val"], item.args[1])
 
 
 @dataclasses.dataclass(frozen=True)

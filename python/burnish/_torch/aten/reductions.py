@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 import torch
 
+from burnish._torch.aten.pointwise import is_nan
 from burnish._torch.aten.sizes import Size
-from burnish._torch.aten.table import Call, aten, converts
+from burnish._torch.aten.table import Call, aten, converts, refuse_if
 from burnish._torch.aten.terms import Term, concat, fixed, opmath, replaced
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -119,9 +120,18 @@ converts(aten.std_mean)(_spread(root=True, with_mean=True))
 
 
 @converts(aten.linalg_vector_norm, aten.norm)
-def vector_norm(call: Call, x: Term, order: Any, dims: Dims = None, keepdim: bool = False) -> Term:
+def vector_norm(call: Call, x: Term, order: Any = 2, dims: Dims = None, *_: Any) -> Term:
+    return _norm(x.to(opmath(call.dtype)), order, _axes(x, dims))
+
+
+@converts(aten.cdist, aten._cdist_forward)
+def distances(call: Call, a: Term, b: Term, order: float, mode: int | None) -> Term:
+    gaps = a.widen().unsqueeze(a.rank - 1) - b.unsqueeze(b.rank - 2)
+    return _norm(gaps, order, [gaps.rank - 1])
+
+
+def _norm(x: Term, order: Any, axes: Sequence[int]) -> Term:
     order = 2 if order is None else fixed("order", order)
-    x, axes = x.to(opmath(call.dtype)), _axes(x, dims)
     if order in (1, 2):
         return x.reduce(f"L{order:.0f}", axes)
     if order == 0:
@@ -142,10 +152,13 @@ def _running(op: str) -> Callable[..., Term]:
 
 converts(aten.cumsum)(_running("CumSum"))
 converts(aten.cumprod)(_running("CumProd"))
+converts(aten.logcumsumexp)(_running("LogCumSumExp"))
 
 
 @converts(aten.diff)
 def difference(call: Call, x: Term, times: int, dim: int, before: Any, after: Any) -> Term:
+    if times == 0:
+        return x
     axis = x.axis(dim)
     x = concat([part.to(call.dtype) for part in (before, x, after) if part], axis)
     for _ in range(times):
@@ -174,3 +187,16 @@ def sort(call: Call, x: Term, dim: int = -1, descending: bool = False, **_: Any)
 @converts(aten.argsort)
 def argsort(call: Call, x: Term, dim: int = -1, descending: bool = False, **_: Any) -> Term:
     return sort(call, x, dim, descending)[1]
+
+
+@converts(aten.median.default, aten.median.dim)
+def median(call: Call, x: Term, dim: int | None = None, keepdim: bool = False) -> Term | list[Term]:
+    """The lower of the middle elements, or else a NaN, which sorts last."""
+    refuse_if(x.count == 0, "it has no elements")
+    x = (x.reshape([x.count]) if dim is None else x).with_rank(1)
+    axis = x.axis(dim or 0)
+    last = call.net.term(x.shape[axis] - 1, torch.int64)
+    results = sort(call, x, axis)
+    has_nan = is_nan(results[0].take(axis, last))
+    results = [y.take(axis, last / 2).fill(has_nan, y.take(axis, last)) for y in results]
+    return results[0] if dim is None else results

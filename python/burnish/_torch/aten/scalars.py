@@ -33,6 +33,7 @@ _ARITHMETIC: dict[object, Callable[..., Term]] = {
 @converts(operator.lshift, operator.rshift, math.floor, math.ceil, math.trunc, math.pow, round)
 @converts(torch.sym_float, torch.sym_int, torch.sym_not, torch.sym_ite, torch.sym_sum)
 @converts(vars(torch)["_sym_sqrt"], aten.sym_size.int, aten.sym_numel.default)
+@converts(aten.sym_stride.int, aten.sym_storage_offset.default)
 def formula(call: Call, *operands: Any) -> Any:
     """PyTorch has worked out the result as a formula already."""
     refuse_if(isinstance(call.examples[0], torch.Tensor), "it is not an ATen operator")
@@ -51,7 +52,10 @@ def item(call: Call, x: Term) -> Term:
 
 @converts(aten._assert_scalar.default)
 def check(call: Call, condition: Number, message: str) -> Term | None:
-    """Squeezing an axis makes the engine refuse the runs in which its size is not 1."""
+    """Squeezing an axis makes the engine refuse the runs in which its size is not 1.
+
+    The engine drops the check if it would have to wait for the device to make it.
+    """
     net = call.net
     if condition is True or not net.sizes.knows(condition):
         return None

@@ -25,6 +25,8 @@ _rows: dict[object, Callable[..., Any]] = {}
 def converts(*overloads: object) -> Callable[[Converter], Converter]:
     """Adds a converter for those overloads. A packet stands for all that have no row of their own.
 
+    An operator that may not be registered yet is given by name, such as "torchvision::nms".
+
     The converter takes a `Call` and then the operator's positional arguments, with defaults filled
     in. Keyword-only arguments come if the node has them, except those that describe the result
     (dtype, device, layout...). Tensors are `Term`s, and symbolic numbers are sympy formulas.
@@ -41,7 +43,9 @@ def converts(*overloads: object) -> Callable[[Converter], Converter]:
 
 
 def converter_for(target: object) -> Callable[..., Any] | None:
-    return _rows.get(target) or _rows.get(getattr(target, "overloadpacket", None))
+    if not isinstance(target, torch._ops.OpOverload):
+        return _rows.get(target)
+    return _rows.get(target) or _rows.get(target.overloadpacket) or _rows.get(target.name())
 
 
 def refuse_if(condition: object, reason: str) -> None:
