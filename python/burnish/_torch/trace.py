@@ -206,7 +206,8 @@ def _export(subject: Subject, examples: Sequence[Example], device: torch.device)
         # Without this setting, export assumes that no size is 1, and does not say where.
         with shape_config.patch(backed_size_oblivious=True), warnings.catch_warnings():  # type: ignore[attr-defined]
             warnings.filterwarnings("ignore", module="torch|contextlib|copyreg")
-            program = torch.export.export(flat, tensors, dynamic_shapes=dims, strict=False)
+            with aten.TrueLstmShapes():
+                program = torch.export.export(flat, tensors, dynamic_shapes=dims, strict=False)
             squeezed = _squeezed_symbols(program.graph)
             program = aten.prepare(program)
         return _reduce(program, subject, examples, device, squeezed, **flat.found())
