@@ -315,3 +315,17 @@ def test_a_constant_still_being_written_on_another_stream():
     for device in ("cuda", "cpu"):
         result = build(network, device).run({"x": np.ones((8, 256), "f4")})["y"]
         np.testing.assert_array_equal(result, np.full((8, 256), 256))
+
+
+def test_refit_keeps_an_output_in_place(tmp_path):
+    def counter(step):
+        network = burnish.Network(23)
+        state = network.add_input("state", "float32", [4])
+        network.add_output("next", network.add_node("Add", [state, step]))
+        return network
+
+    step = np.arange(4, dtype="f4")
+    engine = build(counter(step), "cpu", in_place_outputs={"next": "state"})
+    state = np.ones(4, "f4")
+    reloaded(engine, tmp_path).refit(counter(2 * step)).run({"state": state})
+    np.testing.assert_array_equal(state, 1 + 2 * step)
