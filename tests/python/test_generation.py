@@ -252,7 +252,9 @@ def test_declared_shapes_and_outputs_of_the_example(device):
 def test_one_capture_at_two_precisions(device):
     model = make("LlamaForCausalLM", device, **GROUPED | {"num_hidden_layers": 1})
     ids, options = tokens(2, 8, device), CompileOptions(optimization_level=0, progress=False)
-    draft, wanted = capture_model(model, (ids,), {}, options), model(ids).logits[:, 5:]
+    unbounded = {"input_ids": dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)}
+    draft = capture_model(model, (ids,), {}, options, unbounded)
+    wanted = model(ids).logits[:, 5:]
     for precision, dtype, tolerance in [("fp16", torch.float16, 1e-2), (None, torch.float32, 1e-4)]:
         fast = draft.build(replace(options, precision=precision))
         got = fast(ids[:, 5:], past_key_values=fast(ids[:, :5]).past_key_values)

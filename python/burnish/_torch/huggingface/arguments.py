@@ -149,6 +149,8 @@ class Example:
                 name.endswith(("_ids", "_mask")) and is_setting(value)
             ):
                 raise _not_a_tensor(name, value)
+            if isinstance(value, torch.Tensor) and value.numel() == 0:
+                raise InputError(f'the example for "{name}" is empty; give one of the usual size')
         listed = {
             n: list(v) for n, v in arguments.items() if isinstance(v, tuple) and is_setting(v)
         }

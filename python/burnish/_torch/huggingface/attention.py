@@ -59,9 +59,9 @@ def traced_cache(buffers: Sequence[Tensor], start: Any) -> Cache:
 
 def _mask(**arguments: Any) -> Tensor | None:
     padding, function = arguments.get("attention_mask"), arguments.get("mask_function")
-    if padding is None and function is masking_utils.bidirectional_mask_function:
-        if arguments.get("allow_is_bidirectional_skip"):
-            return None
+    hides_nothing = padding is None and function is masking_utils.bidirectional_mask_function
+    if hides_nothing and arguments.get("allow_is_bidirectional_skip"):
+        return None
     arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     mask: Any = masking_utils.sdpa_mask(**arguments)
     if padding is not None and function is masking_utils.causal_mask_function:

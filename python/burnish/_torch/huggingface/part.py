@@ -35,21 +35,27 @@ class Tiers(NamedTuple):
     near: Range
     rest: Range
 
+    def within(self, declared: Range) -> Tiers:
+        low, high = declared.min, declared.max
+        return Tiers(*(Range(low, min(each.opt, high), min(each.max, high)) for each in self))
 
-def batch_tiers(size: int) -> Tiers:
-    return Tiers(Range(1, size, max(size, 4)), Range(1, size, UNBOUNDED))
+
+def batch_tiers(size: int, length: int) -> Tiers:
+    return Tiers(Range(1, size, max(size, min(4, _LONG // length))), Range(1, size, UNBOUNDED))
 
 
 def length_tiers(size: int, limit: int | None) -> Tiers:
     most = max(size, limit or UNBOUNDED)
     return Tiers(
-        Range(1, size, min(most, max(2 * size, 64))), Range(1, min(most, max(size, _LONG)), most)
+        Range(1, size, min(most, max(size, min(2 * size, _LONG), 64))),
+        Range(1, min(most, max(size, _LONG)), most),
     )
 
 
 def profiles_of(tiers: Mapping[str, Tiers]) -> list[Profile]:
     near, rest = ({name: each[i] for name, each in tiers.items()} for i in range(2))
-    return [near] if near == rest else [near, rest]
+    covered = all(each.near.max == each.rest.max for each in tiers.values())
+    return [near] if covered else [near, rest]
 
 
 def shapes_of(tensors: Mapping[str, Tensor], axes: Axes, profiles: Sequence[Profile]) -> Any:

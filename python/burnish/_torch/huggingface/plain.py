@@ -103,7 +103,7 @@ def _varying_axes(
     """Axes of one name get one range. Only the trace decides which of them must be equal."""
     axes: dict[str, dict[int, str]] = {}
     tiers = {}
-    sequential = any(_token_shape(dict(tensors), p, _SEQUENCES) for p in ("", "decoder_"))
+    sequences = _token_shape(dict(tensors), "", _SEQUENCES)
     for name, tensor in tensors.items():
         if tensor.dim() == 0:
             continue
@@ -111,7 +111,7 @@ def _varying_axes(
         axes[name] = {0: f"batch{batch}"}
         # Libraries have their fastest convolutions only for static shapes.
         alone = Tiers(Range(batch, batch, batch), Range(1, max(batch, _TYPICAL_BATCH), UNBOUNDED))
-        tiers[f"batch{batch}"] = batch_tiers(batch) if sequential else alone
+        tiers[f"batch{batch}"] = batch_tiers(batch, max(sequences[-1], 1)) if sequences else alone
         decoding = name.startswith("decoder_") or (
             name == "labels" and "decoder_input_ids" in tensors
         )

@@ -74,6 +74,7 @@ class Step(Wrapper):
         if layout.exact:
             total = inputs[f"{layout.prefix}attention_mask"].shape[1]
             start = total - inputs[next(iter(layout.tokens))].shape[1]
+            torch._check(start >= 0)
         else:
             start = inputs.pop("start")[0]
         own = cache = traced_cache(buffers, start)

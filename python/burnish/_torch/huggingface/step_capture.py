@@ -53,6 +53,22 @@ def declared_ranges(model: Any, example: Example) -> tuple[Arguments, dict[str, 
     return example.arguments | tensors, ranges
 
 
+def _tiers(
+    rows: int, tokens: int, limit: int | None, declared: Mapping[str, Range]
+) -> tuple[Tiers, Tiers]:
+    batch, length = batch_tiers(rows, tokens), length_tiers(tokens, None)
+    if limit is not None:
+        # The caller checks the limit. As a bound, it would have the engine tuned all the way there.
+        near, rest = length.within(Range(1, tokens, max(tokens, limit)))
+        length = Tiers(near, rest._replace(max=UNBOUNDED) if rest.max > near.max else rest)
+    if "batch" in declared:
+        batch = batch.within(declared["batch"])
+    if "length" in declared:
+        # Any shorter one is served too, since generation feeds single tokens.
+        length = length.within(declared["length"]._replace(min=1))
+    return batch, length
+
+
 def _profiles(batch: Tiers, length: Tiers, others: Mapping[str, Range]) -> list[Profile]:
     most = min(batch.rest.max, max(batch.near.max, _TUNED_DECODE_BATCH))
     decode = {"batch": batch.near._replace(max=most), "length": Range(1, 1, 1)}
@@ -63,9 +79,6 @@ def _profiles(batch: Tiers, length: Tiers, others: Mapping[str, Range]) -> list[
         # An unbounded capacity also keeps the engine from reserving memory for the largest shape.
         typical = _TYPICAL_CAPACITY if profile is decode else capacity_for(longest)
         capacity = Range(1, typical, UNBOUNDED)
-        if tokens.max > longest:
-            # Nothing is then tuned at the model's limit, which the caller checks.
-            tokens = tokens._replace(max=UNBOUNDED)
         sizes = {"length": tokens, "kept": tokens, "capacity": capacity, "total": capacity}
         profiles.append({**profile, **sizes, **others})
     return profiles
@@ -121,12 +134,7 @@ def capture_step(
     add_slots("cross", cross_slots, "source")
 
     rows, tokens = arguments[next(iter(layout.tokens))].shape[:2]
-    batch = Tiers(*[declared["batch"]] * 2) if "batch" in declared else batch_tiers(rows)
-    length = length_tiers(tokens, layout.limit)
-    if "length" in declared:
-        # Any shorter one is served too, since generation feeds single tokens.
-        length = Tiers(*[declared["length"]._replace(min=1)] * 2)
-    profiles = _profiles(batch, length, others)
+    profiles = _profiles(*_tiers(rows, tokens, layout.limit, declared), others)
     part = Part.whole(Step(twin, layout), tensors, named_dims(axes), None)
     assert part.captured is not None
     traces = [_in_place(trace) for trace in part.captured.traces]
