@@ -194,6 +194,9 @@ def test_inputs_and_buffers_are_updated(device, options):
             results.append((before, total if run is fast else total.clone(), x, log))
     assert_same(got, wanted)
     assert not module.total.any()
+    log = torch.zeros(2, 4, device=device)
+    with pytest.raises(burnish.InputError, match="shares its memory"):
+        fast(log[0], log)
 
 
 def test_shapes_gives_profiles(device):
@@ -234,6 +237,48 @@ def test_what_the_trace_assumed_is_checked():
     assert_same(fast(torch.ones(5, 4)), torch.full((5, 4), 2.0))
     with pytest.raises(burnish.InputError, match=r"x.shape\[0\] < 6, but x.shape\[0\] is 6"):
         fast(torch.ones(6, 4))
+
+
+def dtype_for(device):
+    """PyTorch has the most kernels to choose from for these."""
+    return torch.half if device == "cuda" else torch.float
+
+
+def test_convolution_and_pooling_take_every_size_in_the_range(device):
+    layers = [nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 4, 1)]
+    module = nn.Sequential(*layers).to(device, dtype_for(device))
+    shape = burnish.Input(
+        min_shape=(1, 8, 2, 2), opt_shape=(2, 8, 8, 8), max_shape=(130, 8, 60, 60)
+    )
+    fast = quickly(module, shape)
+    assert fast.report.notes == ()
+    for shape in ((1, 8, 2, 2), (3, 8, 9, 16), (130, 8, 7, 7), (1, 8, 60, 59)):
+        x = torch.randn(shape, device=device, dtype=dtype_for(device))
+        assert_same(fast(x), module(x), tolerance=5e-3)
+
+
+def test_masked_attention_takes_every_length(device):
+    def attend(x, mask):
+        return nn.functional.scaled_dot_product_attention(x, x * 2, x + 1, mask)
+
+    def inputs(batch, length):
+        shapes = (batch, 2, length, 16), (batch, 1, 1, length)
+        return [torch.randn(shape, device=device, dtype=dtype_for(device)) for shape in shapes]
+
+    free = {0: Dim.DYNAMIC, 2: Dim.DYNAMIC}, {0: Dim.DYNAMIC, 3: Dim.DYNAMIC}
+    fast = quickly(attend, inputs(2, 16), dynamic_shapes=free)
+    for call in (inputs(1, 1), inputs(3, 13), inputs(1, 64)):
+        assert_same(fast(*call), attend(*call), tolerance=1e-2)
+    assert fast.report.left == ()
+    assert not fast.accepts(inputs(2, 5)[0], inputs(2, 6)[1])
+
+
+def test_a_module_made_in_inference_mode():
+    with torch.inference_mode():
+        module, x = mlp(), torch.randn(2, 4)
+        wanted = module(x)
+    fast = quickly(module, x, require_full_compilation=True)
+    assert_same(fast(x), wanted)
 
 
 def test_derived_dims():

@@ -97,7 +97,8 @@ def mode_notes(owner: torch.nn.Module) -> list[str]:
         kind = type(module).__name__
         drops = isinstance(rate := vars(module).get("dropout"), float) and rate > 0
         code = getattr(getattr(type(module), "forward", None), "__code__", None)
-        asks = code is not None and "training" in code.co_names
+        own = not type(module).__module__.startswith("torch.")
+        asks = own and code is not None and "training" in code.co_names
         if module.training and (drops or asks or any(name in kind for name in _MODE_DEPENDENT)):
             return [
                 f'the module is in training mode ({kind} at "{path}"), and was compiled as if '

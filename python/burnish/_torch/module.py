@@ -41,6 +41,19 @@ class Build:
     shares_state: bool = False
 
 
+def _run_unless_aliased(plan: Plan, *tensors: torch.Tensor) -> Sequence[Any]:
+    """The graph was traced for distinct tensors, so a write to one would not show in the other."""
+    addresses = list(map(torch.Tensor.data_ptr, tensors))
+    if len(set(addresses)) < len(addresses):
+        for index in plan.written:
+            if addresses.count(addresses[index]) > 1 and tensors[index].numel():
+                raise InputError(
+                    f'"{plan.sizes.names[index]}" is updated in place, and shares its memory with '
+                    "another argument; pass a copy as that one"
+                )
+    return plan.run(*tensors)
+
+
 class CompiledModule(nn.Module):
     """A module whose work is done by engines. It is called like the original, and is thread-safe.
 
@@ -123,6 +136,8 @@ class CompiledModule(nn.Module):
         """Runs once for each set of shapes, so that a call has nothing left to check."""
         plan, device = self._plan_for(leaves), self.device
         run, build = plan.run, plan.output.build
+        if plan.written and len(leaves) > 1:
+            run = functools.partial(_run_unless_aliased, plan)
         if all(x.device == device and not x.is_neg() for x in leaves):
             if plan.output is LEAF:
                 return lambda tensors: run(*tensors)[0]

@@ -72,7 +72,9 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     try:
         for part, attributes in saved:
             vars(part).update(_own_containers(attributes), training=False)
-        with torch.inference_mode(False), torch.no_grad():
+        # Export cannot trace a parameter that was made in inference mode from outside that mode.
+        inference = any(x.requires_grad and x.is_inference() for x in module.parameters())
+        with torch.inference_mode(inference), torch.no_grad():
             yield
     finally:
         for part, attributes in saved:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from burnish._errors import InputError, UnsupportedError
 from burnish._torch import aten
 from burnish._torch.inputs import Axis, Example, resized
+from burnish._torch.kernel_choices import ignoring_kernel_choices
 from burnish._torch.report import joined
 from burnish._torch.signature import Signature
 from burnish._torch.sizes import Sizes, encode, symbols_in, traced_sizes
@@ -26,6 +28,8 @@ from burnish._torch.trees import Tree, flatten
 
 _OWNER = "burnish_owner"
 _ops = torch.ops.aten
+# Export changes global state while it runs.
+_EXPORTING = threading.RLock()
 
 
 class CaptureError(UnsupportedError):
@@ -203,8 +207,13 @@ def _export(subject: Subject, examples: Sequence[Example], device: torch.device)
     tensors = tuple(_stand_ins(examples, device))
     dims = (_export_dims(examples),) if any(example.axes for example in examples) else None
     try:
-        # Without this setting, export assumes that no size is 1, and does not say where.
-        with shape_config.patch(backed_size_oblivious=True), warnings.catch_warnings():  # type: ignore[attr-defined]
+        with (
+            _EXPORTING,
+            # Without this setting, export assumes that no size is 1, and does not say where.
+            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+            ignoring_kernel_choices(),
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", module="torch|contextlib|copyreg")
             with aten.TrueLstmShapes():
                 program = torch.export.export(flat, tensors, dynamic_shapes=dims, strict=False)
