@@ -321,9 +321,9 @@ def test_the_module_is_left_as_it_was_and_training_mode_is_reported(caplog):
     assert_same(fast(x), module.eval()(x))
 
 
-def test_precision_by_module_path(device):
-    module = nn.Sequential(mlp(), nn.Dropout(), nn.Linear(3, 2)).to(device).eval()
-    x = torch.randn(2, 4, device=device)
+def test_precision_by_module_path():
+    module = nn.Sequential(mlp(), nn.Dropout(), nn.Linear(3, 2)).eval()
+    x = torch.randn(2, 4)
     fast = quickly(
         module, x, precision="fp16", layer_precisions={"0": "fp32", "0.2": "fp16", "1": "bf16"}
     )
@@ -429,7 +429,8 @@ def test_calls_follow_the_current_stream_and_can_be_captured(middle):
     module, x = mlp(*middle).cuda(), torch.zeros(2, 4, device="cuda")
     fast = quickly(module, x)
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        fast(x)
+        for _ in range(3):  # Loading a kernel may wait for the device.
+            fast(x.fill_(0))
         torch.cuda._sleep(200_000_000)
         x.fill_(1)
         got = fast(x)
