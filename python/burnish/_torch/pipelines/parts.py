@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -37,6 +38,17 @@ def obstacle(recording: Recording) -> str | None:
     return None
 
 
+def _equal_sides(tensors: Sequence[Tensor]) -> list[tuple[int, int, int]]:
+    """Pairs of images, and an axis on which they agree. A ControlNet's dozen share a few sizes."""
+    first: dict[tuple[int, int], int] = {}
+    return [
+        (index, first.setdefault((axis, tensor.shape[axis]), index), axis)
+        for index, tensor in enumerate(tensors)
+        if tensor.ndim >= 4
+        for axis in range(2, tensor.ndim)
+    ]
+
+
 class _Flat(nn.Module):
     """Calls a component with one kind of call, given only its tensors."""
 
@@ -45,19 +57,24 @@ class _Flat(nn.Module):
         self.add_module(interface.attribute, component)
         self._attribute = interface.attribute
         self._paths = list(interface.dtypes)
+        self._equal_sides = _equal_sides([Call.of(call).tensors[path] for path in self._paths])
         self._call = map_leaves(lambda _, leaf: "" if isinstance(leaf, Tensor) else leaf, call)
 
     def forward(self, *tensors: Tensor) -> Any:
+        for index, other, axis in self._equal_sides:
+            torch._check(tensors[index].shape[axis] == tensors[other].shape[axis])
         given = dict(zip(self._paths, tensors, strict=True))
         return getattr(self, self._attribute)(**map_leaves(given.get, self._call))
 
 
-def _varying_axes(tensor: Tensor, batch: Dim | None) -> dict[int, Any]:
+def _varying_axes(tensor: Tensor, batch: Dim | None, leads: bool) -> dict[int, Any]:
     """The batch, with an image's sides or a sequence's length. Export fixes those that cannot."""
-    is_sequence = tensor.ndim == 3 or (tensor.ndim == 2 and not tensor.is_floating_point())
-    others = [1] if is_sequence else range(2, tensor.ndim)
-    first = {0: batch or Dim.AUTO} if tensor.ndim else {}
-    return first | dict.fromkeys(others, Dim.AUTO)
+    axes: dict[int, Any] = {0: batch or Dim.AUTO} if tensor.ndim else {}
+    if tensor.ndim == 3 or (tensor.ndim == 2 and not tensor.is_floating_point()):
+        return axes | {1: Dim.AUTO}
+    # Capture checks every set of sizes that may be 1, so further images must not add to them.
+    side = Dim.AUTO if leads else Dim.AUTO(min=2)
+    return axes | {axis: side for axis in range(2, tensor.ndim) if leads or tensor.shape[axis] > 1}
 
 
 class Part:
@@ -96,7 +113,9 @@ class Part:
             return all(each[index].shape[:1] == each[0].shape[:1] for each in self.samples)
 
         example = self.samples[0]
-        axes = [_varying_axes(x, batch if has_batch(i) else None) for i, x in enumerate(example)]
+        axes = [
+            _varying_axes(x, batch if has_batch(i) else None, i == 0) for i, x in enumerate(example)
+        ]
         return capture(self.module, example, {}, {"tensors": axes})
 
     def build(self, options: CompileOptions) -> CompiledModule:
