@@ -42,6 +42,7 @@ Json tensors_json(const std::vector<TensorInfo>& tensors) {
                     {"dtype", to_string(tensor.dtype)},
                     {"shape", tensor.shape},
                     {"axes", tensor.axes}});
+    if (!tensor.overwrites.empty()) list.back()["overwrites"] = tensor.overwrites;
   }
   return list;
 }
@@ -75,8 +76,9 @@ Json profile_json(const Engine& engine, std::size_t index, bool with_layers) {
 
 void print_tensors(const char* role, const std::vector<TensorInfo>& tensors) {
   for (const TensorInfo& tensor : tensors) {
-    fmt::print("  {:<7}{}: {}[{}]\n", role, tensor.name, to_string(tensor.dtype),
-               fmt::join(tensor.axes, ", "));
+    fmt::print("  {:<7}{}: {}[{}]{}\n", role, tensor.name, to_string(tensor.dtype),
+               fmt::join(tensor.axes, ", "),
+               tensor.overwrites.empty() ? "" : ", in " + tensor.overwrites);
   }
 }
 

@@ -14,6 +14,9 @@ namespace {
 using kernel::AttentionProblem;
 using kernel::Problem;
 
+/// Beyond this many, queries must share the keys that they load.
+constexpr int64_t kFewQueries = 8;
+
 /// Each has a file in kernels/.
 enum class Family : std::uint8_t { tiles, rows, decode };
 
@@ -117,8 +120,9 @@ double estimate(const AttentionProblem& a, const Blocking& b, const Hardware& ha
   const double waves =
       std::ceil(static_cast<double>(evaluate(b.blocks(a), sizes)) / hardware.multiprocessors);
   const auto tiles = static_cast<double>(ceil_div(evaluate(a.keys, sizes), b.key_tile));
-  if (b.family == Family::rows) return 50 * tiles * std::max(waves, 4.0) * (b.warp_queries + 8);
+  if (b.family == Family::rows) return 8 * tiles * std::max(waves, 4.0) * (b.warp_queries + 8);
   if (b.family == Family::decode) {
+    if (evaluate(a.queries, sizes) > kFewQueries) return INFINITY;
     // A multiprocessor needs about 16 warps to keep its memory busy.
     const double keys = tiles * b.key_tile / b.split;
     return keys * std::max(waves, 16.0 / b.warps) + waves * b.warps * (4 + b.split);
@@ -152,7 +156,6 @@ std::vector<Schedule> attention_schedules(const Problem& problem, const Hardware
   if (schedules.empty()) {
     for (const int count : {1, 2, 4, 8}) add({.family = Family::rows, .warp_queries = count});
   }
-  constexpr int64_t kFewQueries = 4;
   if (!has_vector_loads(a) || a.queries.range().low > kFewQueries) return schedules;
   for (const auto& [warps, split] :
        {std::pair{16, 1}, {8, 1}, {4, 1}, {16, 2}, {8, 2}, {8, 4}, {4, 4}, {4, 8}}) {

@@ -12,7 +12,7 @@ namespace burnish::cuda {
 /// One way to solve a problem, which is right at every size.
 struct Schedule {
   std::string name;
-  /// In arbitrary units, comparable within the problem.
+  /// In arbitrary units, comparable within the problem. Infinite where it is not worth trying.
   std::function<double(const Sizes&)> cost;
   std::function<KernelSource()> generate;
 };

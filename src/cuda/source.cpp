@@ -1,6 +1,7 @@
 #include "cuda/source.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "core/fail.h"
@@ -36,8 +37,10 @@ Passes passes_of(const KernelSource& source, const Sizes& sizes) {
 std::vector<std::string> own_tactics(const kernel::Problem& problem, const Sizes& sizes,
                                      const Hardware& hardware, size_t count) {
   std::multimap<double, std::string> ranked;
-  for (const Schedule& schedule : schedules(problem, hardware))
-    ranked.emplace(schedule.cost(sizes), schedule.name);
+  for (const Schedule& schedule : schedules(problem, hardware)) {
+    if (const double cost = schedule.cost(sizes); cost != INFINITY)
+      ranked.emplace(cost, schedule.name);
+  }
   // Tactics that differ only after the slash are close kin. Two of them say enough about the rest.
   std::map<std::string, int> kin;
   std::vector<std::string> names;

@@ -53,6 +53,13 @@ def test_help_and_version():
     assert "--precision" in call("build --help").stdout
 
 
+def test_an_in_place_output_is_saved_like_any_other(device):
+    built = json_of(f"build mlp.onnx -o new.engine --device {device} -O 0 --in-place y=offset")
+    assert built["outputs"][0]["overwrites"] == "offset"
+    call(f"run --input x=x.npy --input offset=offset.pb new.engine --device {device} -o y=y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), reference(MLP, mlp_inputs())["y"], atol=1e-4)
+
+
 def test_build_run_and_bench(device):
     call(f"build mlp.onnx -o new.engine --device {device} -O 1")
     inputs = "--input x=x.npy --input offset=offset.pb"
