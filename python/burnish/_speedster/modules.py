@@ -68,6 +68,15 @@ def capture_module(varying: Axes, module: nn.Module, example: Sample) -> Builder
         return lambda options: compile_module(module, call.args, call.kwargs, options, dims)
 
 
+def _only_frees_batch_and_length(varying: Axes, example: Sample) -> bool:
+    return all(
+        (position == 0 or len(shape) == 2)
+        and (axis.min, axis.opt, axis.max) == (1, shape[position], None)
+        for own, shape in zip(varying, example.shapes, strict=True)
+        for position, axis in own.items()
+    )
+
+
 def optimize_module(model: nn.Module, request: Request) -> Outcome:
     model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
     if hasattr(model, "_stored_kind"):
@@ -75,8 +84,8 @@ def optimize_module(model: nn.Module, request: Request) -> Outcome:
     owner_of(model)  # It refuses TorchScript.
     data = request.samples()
     varying = axes.resolve(request.dynamic_info, data)
-    if is_huggingface(model) and request.dynamic_info is None:
-        varying = []  # Its batch and length vary by default.
+    if is_huggingface(model) and _only_frees_batch_and_length(varying, data.example):
+        varying = []  # They vary by default, and are then tuned for more sizes.
     capturer = partial(capture_module, varying)
     subject = TorchSubject(type(model).__name__, model, data.example, capturer, request.settings)
     engine, comparison = search(subject, data, request.settings)
