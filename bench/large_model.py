@@ -3,7 +3,7 @@
     python bench/large_model.py [--layers N] [--starts gpu host] [--scratch FOLDER]
 
 The model starts on the GPU, and then on the host. The last result is saved, and a new process
-loads it. Peak memory is all that the card holds, sampled every 2 ms, less the ballast and the bare
+loads it. Peak memory is all that the card holds, sampled every 5 ms, less the ballast and the bare
 CUDA context. With --layers, the room shrinks in step with the weights.
 """
 
@@ -83,7 +83,7 @@ class Card:
         done = threading.Event()
 
         def sample() -> None:
-            while not done.wait(0.002):
+            while not done.wait(0.005):
                 self.peak = max(self.peak, self.used())
 
         self.peak = self.used()

@@ -87,7 +87,7 @@ def assert_untouched(model, before):
 def test_a_speedster_script(device, tmp_path):
     model = Classifier()
     before = copy.deepcopy(model)
-    batch = {0: "batch"}
+    batch, allowed_tf32 = {0: "batch"}, torch.backends.cudnn.allow_tf32
     fast = optimize(
         model,
         (pair for pair in pairs()),
@@ -97,6 +97,7 @@ def test_a_speedster_script(device, tmp_path):
         ignore_compilers=["tvm"],
     )
     assert_untouched(model, before)
+    assert torch.backends.cudnn.allow_tf32 == allowed_tf32
     assert isinstance(fast, burnish.CompiledModule)
     assert comparison(fast).chosen.technique == "fp16"
     for rows in (1, 9):
@@ -186,6 +187,22 @@ def test_the_room_on_the_device_decides_what_can_be_tried(monkeypatch, room, fit
     assert subject.original_fits == subject.original.weight.is_meta == fits
     both = (search.precisions.FP32, search.precisions.FP16)
     assert [each.name for each in both if not subject.obstacle(each)] == possible.split()
+
+
+def test_the_original_leaves_the_device_if_a_lower_precision_needs_its_room(monkeypatch):
+    def capture(module, example):
+        traced_on.append(module.weight.device.type)
+        raise burnish.UnsupportedError("the meta device has no engines")
+
+    traced_on = []
+    monkeypatch.setattr(torch_subject, "free_bytes", lambda device: 5e6)
+    chosen = settings.Settings(0.01, metrics.NUMERIC_PRECISION, True, "meta", {})
+    subject = torch_subject.TorchSubject("", nn.Linear(1000, 1000), Sample(), capture, chosen)
+    for name in ("FP32", "TF32", "BF16", "FP16"):
+        with pytest.raises(burnish.UnsupportedError):
+            subject.build(getattr(search.precisions, name), QUICK)
+    assert traced_on == ["meta", "cpu"]
+    assert subject.unoptimized().weight.is_meta
 
 
 def wide_model():

@@ -102,6 +102,9 @@ class OnnxSubject:
         call = sample.mapped(tensors.as_numpy)
         return lambda: model(*call.args, **call.kwargs)
 
+    def reference(self, sample: Sample) -> Any:
+        return self.bind(self.original, sample)()
+
     def obstacle(self, precision: Precision) -> str | None:
         """The builder knows the weights before it takes any memory, and refuses at once."""
         return None

@@ -10,7 +10,7 @@ class Precision:
     """`width` is the bytes of a stored weight, and `bits` those that a product reads of it.
 
     `rounding` is the most that the default metric shows between two right implementations of a
-    deep network in this precision. PyTorch's FP32 convolutions use TF32 on a GPU.
+    deep network in this precision. An FP32 original may use TF32 on a GPU.
     """
 
     name: str

@@ -57,6 +57,9 @@ class Subject(Protocol):
     def bind(self, model: Model, sample: Sample) -> Callable[[], Any]:
         """A call of `model` on inputs that it may overwrite. The call waits for the device."""
 
+    def reference(self, sample: Sample) -> Any:
+        """The original's result, to judge the candidates by."""
+
     def obstacle(self, precision: Precision) -> str | None:
         """Why this precision plainly cannot work, even once the last candidate is freed."""
 
@@ -120,7 +123,7 @@ class _Search:
 
     def _run_original(self, sample: Sample) -> Any:
         try:
-            return self._subject.bind(self._subject.original, sample)()
+            return self._subject.reference(sample)
         except Exception as error:
             kind = OutOfMemoryError if _is_out_of_memory(error) else InputError
             raise kind(

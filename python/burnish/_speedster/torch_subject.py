@@ -142,6 +142,15 @@ class TorchSubject:
         wait()
         return run
 
+    def reference(self, sample: Sample) -> Any:
+        """PyTorch's convolutions use TF32 by default, and that error is not a candidate's."""
+        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+        try:
+            return self.bind(self.original, sample)()
+        finally:
+            convolutions.fp32_precision = before
+
     def _captured(self) -> Builder:
         if self._builder is None:
             try:
