@@ -299,7 +299,6 @@ def test_a_hugging_face_original_is_saved_whole(tokenizer, tmp_path):
 
 @pytest.mark.full_size
 def test_a_pipeline_is_searched_by_component(device, tmp_path):
-
     pipe = diffusion.make_pipeline(device, torch.float32, tiny=True)
     expected = diffusion.generate(pipe, steps=3)
     fast = optimize(pipe, diffusion.PROMPTS, device, metric_drop_ths=0)

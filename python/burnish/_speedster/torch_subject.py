@@ -144,12 +144,16 @@ class TorchSubject:
 
     def reference(self, sample: Sample) -> Any:
         """PyTorch's convolutions use TF32 by default, and that error is not a candidate's."""
-        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+        call, cudnn = self.bind(self.original, sample), torch.backends.cudnn
         try:
-            return self.bind(self.original, sample)()
+            allowed = cudnn.allow_tf32
+        except RuntimeError:  # The user has chosen a precision for each kind of layer.
+            return call()
+        cudnn.allow_tf32 = False
+        try:
+            return call()
         finally:
-            convolutions.fp32_precision = before
+            cudnn.allow_tf32 = allowed
 
     def _captured(self) -> Builder:
         if self._builder is None:
