@@ -52,6 +52,11 @@ class Converted:
         specs = enumerate(self.program.graph_signature.output_specs)
         return [outputs[f"output{i}"] for i, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
 
+    def reads_sizes(self, folder):
+        """Whether some size is no formula, and is read during the run."""
+        self.engine.save(folder / "engine")
+        return b"read_size" in (folder / "engine").read_bytes()
+
     def check(self, function, *inputs, tolerance=None):
         with torch.no_grad():
             expected = tree_leaves(function(*tree_map(torch.clone, inputs)))

@@ -10,7 +10,7 @@ from torch.nn import functional as F  # noqa: N812
 import burnish
 from exported import check
 
-pytestmark = pytest.mark.filterwarnings("ignore:The tensor attributes")
+pytestmark = pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore:Using padding")
 
 
 @pytest.fixture(autouse=True)
@@ -163,7 +163,14 @@ def test_reductions(device):
             *(x.sum(), x.sum((0, -1), True), x.mean(1), x.prod(0), x.amax((0, 1)), x.logsumexp(2)),
             *(x.var(), x.std(1, False), *torch.var_mean(x, (1, 2), correction=2, keepdim=True)),
             *(x.norm(p, 1) for p in (0, 1, 2, 3, math.inf)),
-            *(x.cumsum(1), x.cumprod(-1), x.diff(2, 1), x.argmin(), x.count_nonzero(1)),
+            *(
+                x.cumsum(1),
+                x.cumprod(-1),
+                x.logcumsumexp(1),
+                x.diff(2, 1),
+                x.argmin(),
+                x.count_nonzero(1),
+            ),
             *(*x.topk(2, 1), *x.sort(0, descending=True), x[0, 0, 0].sum(0), x[:0].sum(0)),
             *(x[:0].mean(0), odd.max(), *odd.min(1), *odd.max(0, True), odd.argsort(stable=True)),
         ]

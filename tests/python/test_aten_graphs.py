@@ -17,11 +17,7 @@ from exported import Converted, assert_all_close, check, export, refusals
 ops = torch.ops.aten
 
 
-def kinds(converted):
-    return [layer.kind for layer in converted.engine.layers()]
-
-
-def test_sizes_stay_formulas(device):
+def test_sizes_stay_formulas(device, tmp_path):
     def function(x):
         n, length = x.shape[0], x.shape[2]
         y = F.conv1d(x, torch.ones(3, 3, 3), stride=2)
@@ -36,7 +32,7 @@ def test_sizes_stay_formulas(device):
     converted = Converted(program, device, shapes={"inputs_0": ((1, 3, 5), (2, 3, 9), (9, 3, 99))})
     for shape in ((2, 3, 9), (5, 3, 16)):
         converted.check(function, torch.randn(shape))
-    assert "read_size" not in kinds(converted)
+    assert not converted.reads_sizes(tmp_path)
 
 
 def test_derived_sizes(device):
@@ -53,7 +49,7 @@ def test_derived_sizes(device):
             converted(*map(torch.randn, lengths))
 
 
-def test_sizes_from_data(device):
+def test_sizes_from_data(device, tmp_path):
     def function(x, n):
         count = n.item()
         torch._check(count >= 0)
@@ -62,6 +58,7 @@ def test_sizes_from_data(device):
 
     converted = check(function, torch.randn(6), torch.tensor(3), device=device)
     converted.check(function, torch.randn(6), torch.tensor(0))
+    assert converted.reads_sizes(tmp_path)
 
 
 def test_a_check_on_sizes_is_kept():

@@ -139,10 +139,11 @@ SLOW = [efficientnet, swin, r2plus1d, clip_text, gpt2, gpt_neox, t5, whisper, un
     "make",
     [resnet, vit, bert, llama, *(pytest.param(m, marks=pytest.mark.full_size) for m in SLOW)],
 )
-def test_architecture(make, device):
+def test_architecture(make, device, tmp_path):
     torch.manual_seed(0)
     model, inputs, dynamic = make()
     settle_batch_norms(model, inputs(4)[0])
     converted = Converted(export(model.eval(), inputs(2), dynamic), device)
     for count in (2, 3):
         converted.check(model, *inputs(count), tolerance=2e-4)
+    assert not converted.reads_sizes(tmp_path)

@@ -150,7 +150,7 @@ def _with_derived_sizes(x: Term) -> Term:
 
 
 def _weight(net: Emitter, tensor: torch.Tensor) -> Term:
-    value = net.network and net.network.add_constant(tensor)
+    value = net.network.add_constant(tensor) if net.network else None
     return Term(net, value, tensor.dtype, tensor.shape)
 
 

@@ -16,7 +16,6 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from burnish._torch.aten.pointwise import DROPOUTS, promoted
@@ -53,7 +52,7 @@ def _needs_tracing(module: fx.GraphModule) -> bool:
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     """Random operators stay whole, so that they draw what they would have."""
-    table = torch.export.default_decompositions().materialize()
+    table: dict[Any, Any] = torch.export.default_decompositions().materialize()
     return {
         target: function
         for target, function in table.items()
@@ -162,9 +161,9 @@ def _keeps_type(node: fx.Node) -> bool:
     return bool(promoted(*terms) == example_of(node).dtype)
 
 
-def _storages(node: fx.Node) -> set[StorageWeakRef]:
+def _storages(node: fx.Node) -> set[int]:
     tensors = [x for x in tree_leaves(example_of(node)) if isinstance(x, torch.Tensor)]
-    return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout == torch.strided}
+    return {x.untyped_storage()._cdata for x in tensors if x.layout == torch.strided}
 
 
 def _may_alias(node: fx.Node) -> list[fx.Node]:

@@ -152,7 +152,11 @@ def _running(op: str) -> Callable[..., Term]:
 
 converts(aten.cumsum)(_running("CumSum"))
 converts(aten.cumprod)(_running("CumProd"))
-converts(aten.logcumsumexp)(_running("LogCumSumExp"))
+
+
+@converts(aten.logcumsumexp)
+def running_log_sum_exp(call: Call, x: Term, dim: int) -> Term:
+    return x.with_rank(1).apply("LogCumSumExp", axis=x.axis(dim))
 
 
 @converts(aten.diff)

@@ -211,7 +211,7 @@ class Sizes:
         if kind in ("TruncToInt", "FloorToInt", "CeilToInt") and (ratio := _as_ratio(args[0])):
             top, bottom = ratio
             if kind == "TruncToInt":
-                return self.term(top) / bottom
+                return self.apply(operator.truediv, top, bottom)
             return self._quotient(top + bottom - 1 if kind == "CeilToInt" else top, bottom)
         if kind == "Piecewise":
             result = self.term(args[-1].args[0])

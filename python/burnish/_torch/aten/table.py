@@ -45,7 +45,7 @@ def converts(*overloads: object) -> Callable[[Converter], Converter]:
 def converter_for(target: object) -> Callable[..., Any] | None:
     if not isinstance(target, torch._ops.OpOverload):
         return _rows.get(target)
-    return _rows.get(target) or _rows.get(target.overloadpacket) or _rows.get(target.name())
+    return _rows.get(target) or _rows.get(target.overloadpacket) or _rows.get(target._name)
 
 
 def refuse_if(condition: object, reason: str) -> None:

@@ -98,7 +98,7 @@ class Emitter:
         if key not in self._constants:
             with np.errstate(all="ignore"):
                 array = np.array(numbers).astype(str(dtype).removeprefix("torch."))
-            value = self.network and self.network.add_constant(array)
+            value = self.network.add_constant(array) if self.network else None
             self._constants[key] = Term(self, value, dtype, array.shape)
         return self._constants[key]
 

@@ -74,7 +74,7 @@ def transposed_convolution(call: Call, x: Term, weight: Term, bias: Any, *option
     return convolution(call, x, weight, bias, stride, padding, dilation, True, extra, groups)
 
 
-def _window(rank: int, kernel: Any, stride: Any, padding: Any, ceil_mode: bool) -> dict[str, Any]:
+def _window(rank: int, kernel: Any, stride: Any, padding: Any, ceil_mode: Any) -> dict[str, Any]:
     return {
         "kernel_shape": _per_axis("kernel size", kernel, rank),
         "strides": _per_axis("stride", stride or kernel, rank),
