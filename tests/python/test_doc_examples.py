@@ -8,6 +8,7 @@ import torch
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = ["pytorch.md", "from-torch2trt.md", "from-speedster.md"]
+PAGES += [pytest.param("hugging-face.md", marks=pytest.mark.pretrained)]
 
 
 def script_of(page):

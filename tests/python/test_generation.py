@@ -284,6 +284,7 @@ ARCHITECTURES = [
     slow("GPTJForCausalLM", TEXT | {"rotary_dim": 4}),
     slow("BloomForCausalLM", TEXT),
     slow("FalconForCausalLM", TEXT),
+    slow("MptForCausalLM", TEXT),
 ]
 
 
@@ -309,6 +310,18 @@ def test_a_model_with_other_state_says_that_it_has_no_cache(device):
     assert_same_tokens(fast, model, padded(device), 10)
     with pytest.raises(burnish.InputError, match="without a cache"):
         fast(tokens(1, 4, device), use_cache=True)
+
+
+@pytest.mark.full_size
+def test_rotary_frequencies_that_would_change_set_a_limit(device):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = make(
+        "LlamaForCausalLM", device, **GROUPED, rope_parameters=rope, max_position_embeddings=20
+    )
+    fast = compiled(model)
+    assert_same_tokens(fast, model, padded(device), 12)
+    with pytest.raises(burnish.InputError, match="has 20 positions"):
+        fast(tokens(1, 21, device))
 
 
 @pytest.mark.gpu

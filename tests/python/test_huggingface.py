@@ -1,5 +1,8 @@
 """Encoders, vision models and encoder-decoders against transformers."""
 
+import copy
+import weakref
+
 import pytest
 import torch
 import transformers
@@ -84,7 +87,12 @@ def test_declared_shapes_are_kept_to(device):
 def test_a_vision_model_takes_any_batch(device):
     model = make("ViTModel", device, **ONE_LAYER, image_size=16, patch_size=8)
     images = torch.randn(3, 3, 16, 16, device=device)
-    fast = compiled(model, {"pixel_values": images[:1], "output_hidden_states": True})
+    copied = copy.deepcopy(model)
+    weight = weakref.ref(copied.pooler.dense.weight.untyped_storage())
+    example = {"pixel_values": images[:1], "output_hidden_states": True}
+    fast = compiled(copied, example, weights="copy")
+    del copied
+    assert weight() is None
     for batch in (images[:1], images):
         assert_close(dict(fast(batch)), dict(model(batch)))
     got, wanted = (each(images, output_hidden_states=True).hidden_states for each in (fast, model))
@@ -122,7 +130,9 @@ def test_t5(device, tmp_path):
         eos_token_id=None,
         **sizes,
     )
-    fast, batch = compiled(model, require_full_compilation=True), padded(device, left=False)
+    only_in_one_part = {"encoder.block.0": "fp32"}
+    fast = compiled(model, require_full_compilation=True, layer_precisions=only_in_one_part)
+    batch = padded(device, left=False)
     got, wanted = (each(**batch, labels=tokens(3, 4, device)) for each in (fast, model))
     assert (type(got), list(got)) == (type(wanted), list(wanted))
     for field in ("loss", "logits", "encoder_last_hidden_state"):
@@ -133,6 +143,9 @@ def test_t5(device, tmp_path):
     )
     assert_close(got.logits, wanted.logits)
     assert len(assert_same_tokens(fast, model, batch, 20, repetition_penalty=2.0).unique()) > 10
+    for weight in model.parameters():
+        weight.data = weight.flip(0)
+    fast.refit(model)
     burnish.save_model(fast, tmp_path / "saved")
     assert_same_tokens(burnish.load_model(tmp_path / "saved"), model, batch, 10, num_beams=3)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -146,7 +147,10 @@ def _plan_plain(twin: Any, example: Example, limit: int | None, uncached: str) -
     positions = None
     if twin.config.is_encoder_decoder and twin.can_generate() and not example.declares_shapes:
         example = replace(example, arguments=_with_decoder_tokens(twin, example.arguments))
-    elif twin.can_generate() and "past_key_values" in defaults_of(type(twin)):
+    elif (
+        twin.can_generate()
+        and {"past_key_values", "attention_mask"} <= defaults_of(type(twin)).keys()
+    ):
         try:
             positions = position_rule(twin, "", {})
         except NoCacheError:
@@ -213,5 +217,7 @@ def compile_model(
     with reporting(options.progress) as report:
         live = replace(options, progress=report)
         compiled = capture_model(model, args, kwargs, live, dynamic_shapes).build(live)
+    if options.weights == "copy":
+        gc.collect()  # The draft refers to the weights, in cycles.
     compiled._report_to(options.progress)
     return compiled

@@ -99,8 +99,11 @@ class CompiledTransformer(CompiledModule):
         return True
 
     def refit(self, weights: nn.Module | Mapping[str, Tensor]) -> None:
-        builds = [part._refitted(weights) for part in self._parts.values()]
-        for part, build in zip(self._parts.values(), builds, strict=True):
+        # The first changes only if it succeeds, and the others only after it.
+        first, *others = self._parts.values()
+        builds = [part._refitted(weights) for part in others]
+        first.refit(weights)
+        for part, build in zip(others, builds, strict=True):
             part._adopt(build)
         self._run = _runner(self._description, self.config, self._parts)
 

@@ -11,12 +11,14 @@ from torch.export import Dim
 
 from burnish._errors import InputError
 from burnish._torch.assemble import assemble
+from burnish._torch.aten import node_name
 from burnish._torch.capture import Capture, CaptureError, capture
 from burnish._torch.compiler import compile_module
 from burnish._torch.engines import check_layer_precisions
 from burnish._torch.inputs import UNBOUNDED, resized
 from burnish._torch.module import CompiledModule
 from burnish._torch.options import CompileOptions
+from burnish._torch.partition import module_path
 from burnish._torch.sizes import Range
 
 # For each tensor, the names of its varying axes by position.
@@ -111,7 +113,8 @@ class Part:
         options = CompileOptions(layer_precisions={pattern: "fp32"})
         try:
             if self.captured is not None:
-                check_layer_precisions(options, [self.captured.traces[0].graph])
+                nodes = self.captured.traces[0].graph.graph.nodes
+                check_layer_precisions(options, [*map(node_name, nodes), *map(module_path, nodes)])
         except InputError:
             return False
         return True
