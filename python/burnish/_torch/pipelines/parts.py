@@ -62,7 +62,8 @@ class _Flat(nn.Module):
 
     def forward(self, *tensors: Tensor) -> Any:
         for index, other, axis in self._equal_sides:
-            torch._check(tensors[index].shape[axis] == tensors[other].shape[axis])
+            same = tensors[index].shape[axis] == tensors[other].shape[axis]
+            torch._check(same)  # type: ignore[no-untyped-call]
         given = dict(zip(self._paths, tensors, strict=True))
         return getattr(self, self._attribute)(**map_leaves(given.get, self._call))
 
