@@ -87,7 +87,7 @@ def _encode(value: Any) -> Any:
     if isinstance(value, torch._ops.OpOverload):
         return {"operator": str(value)}
     if isinstance(value, torch._ops.HigherOrderOperator):
-        return {"operator": f"higher_order.{value.name()}"}
+        return {"operator": f"higher_order.{value.__name__}"}
     for name, function in _FUNCTIONS.items():
         if value is function:
             return {"function": name}

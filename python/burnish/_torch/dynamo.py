@@ -6,7 +6,7 @@ import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -102,7 +102,11 @@ class _Bound(nn.Module):
         for name, weight in _state_of(roles, args).items():
             self.register_buffer(name, weight)
         floats = {index: _Number(args[index]) for index in roles.floats}
-        self.parts = lambda: (graph, roles, floats)
+        self.parts: Callable[[], tuple[fx.GraphModule, _Roles, Any]] = lambda: (
+            graph,
+            roles,
+            floats,
+        )
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         graph, roles, floats = self.parts()

@@ -207,7 +207,7 @@ def _specs_by_argument(specs: Any, signature: Signature, declared: inspect.Signa
             signature,
             declared,
         )
-    spread = {}
+    spread: dict[str, Any] = {}
     for name, spec in check.by_name("dynamic_shapes", specs).items():
         kind = declared.parameters[name].kind if name in declared.parameters else None
         if kind is inspect.Parameter.VAR_POSITIONAL:

@@ -32,7 +32,7 @@ def _equate(first: Any, second: Any) -> None:
     """Sizes that differ in the example, or are 1, broadcast or are grouped."""
     hints = {size.node.hint if isinstance(size, torch.SymInt) else size for size in (first, second)}
     if len(hints) == 1 and hints.isdisjoint((None, 1)):
-        torch._check(first == second)
+        torch._check(first == second)  # type: ignore[no-untyped-call]
 
 
 class _Attention:

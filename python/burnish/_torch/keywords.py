@@ -71,7 +71,7 @@ def _precision(enabled: Any) -> str | None:
 
 def _operator_name(given: Any) -> str:
     if isinstance(given, torch._ops.HigherOrderOperator):
-        return f"higher_order.{given.name()}"
+        return f"higher_order.{given.__name__}"
     given = getattr(given, "_opoverload", given)  # What torch.library.custom_op returns.
     if not isinstance(given, str | torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         raise InputError(

@@ -80,7 +80,7 @@ class CompiledModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(self.forward)(*args, **kwargs)
+            return torch.compiler.disable(self.forward)(*args, **kwargs)  # type: ignore[no-untyped-call]
         leaves = self._build.signature.leaves_of(args, kwargs)
         return self._runner(leaves)(leaves)
 

@@ -62,7 +62,7 @@ def operator_name(node: fx.Node) -> str:
     if isinstance(target, torch._ops.HigherOrderOperator):
         # An operator that writes to its arguments is wrapped in one that does not.
         wrapped = [arg for arg in node.args if isinstance(arg, torch._ops.OpOverload)]
-        return str(wrapped[0]) if wrapped else f"higher_order.{target.name()}"
+        return str(wrapped[0]) if wrapped else f"higher_order.{target.__name__}"
     return str(target) if isinstance(target, torch._ops.OpOverload) else target.__name__  # type: ignore[union-attr]
 
 

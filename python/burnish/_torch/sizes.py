@@ -269,8 +269,8 @@ def _intersection(first: Range, second: Range) -> Range | None:
 def _bounds(size: Expression, profile: Profile) -> tuple[float, float]:
     """Interval arithmetic. It may be too wide, but never too narrow."""
     if isinstance(size, str):
-        low, _, high = profile.get(size, (0, 0, UNBOUNDED))
-        return low, math.inf if high == UNBOUNDED else high
+        span = profile.get(size, Range(0, 0, UNBOUNDED))
+        return span.min, math.inf if span.max == UNBOUNDED else span.max
     if not isinstance(size, list):
         return size, size
     name, parts = size[0], [_bounds(part, profile) for part in size[1:]]
@@ -328,7 +328,7 @@ def traced_sizes(examples: Sequence[Example], traced: Sequence[torch.Tensor]) ->
 
 
 def _assumptions(traced: Sequence[torch.Tensor]) -> list[Any]:
-    sizes = [size for tensor in traced for size in tensor.shape if isinstance(size, torch.SymInt)]
+    sizes: list[Any] = [size for x in traced for size in x.shape if isinstance(size, torch.SymInt)]
     if not sizes:
         return []
     environment = sizes[0].node.shape_env

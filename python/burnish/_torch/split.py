@@ -77,10 +77,10 @@ class _Splitter:
         graph = trace.graph.graph
         self._order = {node: index for index, node in enumerate(graph.nodes)}
         self._placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
-        results = list(graph.output_node().args[0])  # type: ignore[arg-type]
+        results: Any = graph.output_node().args[0]
         count = len(trace.mutated)
-        self._updates = dict(zip(trace.mutated, results[:count], strict=True))
-        self._results: list[Any] = results[count:]
+        self._updates: dict[str, fx.Node] = dict(zip(trace.mutated, results[:count], strict=True))
+        self._results: list[Any] = list(results[count:])
         # What each stage reads from outside itself. The last entry is for the results.
         self._closures = [self._closure(stage) for stage in partition.stages]
         self._reads = [self._outside(nodes) for nodes in self._closures]
@@ -208,7 +208,7 @@ class _Splitter:
     def _engine_input(self, node: fx.Node) -> fx.Node:
         value = self._value(node)
         if is_scalar(node):
-            kind = {"dtype": torch.int64, "device": self._device}
+            kind: dict[str, Any] = {"dtype": torch.int64, "device": self._device}
             return self._glue.call_function(_ops.scalar_tensor.default, (value,), kind)
         return self._moved(value, self._device) if self._is_away(node) else value
 

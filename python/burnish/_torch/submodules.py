@@ -72,7 +72,7 @@ class _Calls:
 def _without_hooks(module: nn.Module) -> nn.Module:
     """Its own hooks still run in PyTorch, around the compiled forward."""
     bare = copy.copy(module)
-    bare._forward_hooks, bare._forward_pre_hooks = {}, {}  # type: ignore[assignment]
+    bare._forward_hooks, bare._forward_pre_hooks = {}, {}
     return bare
 
 

@@ -97,13 +97,13 @@ class _Flat(nn.Module):
         super().__init__()
         self.add_module(_OWNER, subject.owner)
         self.training = False
+        self.subject, self.examples = subject, tuple(examples)
         # Export undoes what forward assigns to a module, but does not look inside a function.
         found: dict[str, Any] = {}
-        self.found = lambda: found
-        self.subject = lambda: (subject, examples)
+        self.found: Callable[[], dict[str, Any]] = lambda: found
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        subject, examples = self.subject()
+        subject, examples = self.subject, self.examples
         _equate_named_axes(examples, tensors)
         before = _settings(subject.owner)
         leaves: list[Any] = []
@@ -136,7 +136,8 @@ def _equate_named_axes(examples: Sequence[Example], tensors: Sequence[torch.Tens
         for index, axis in example.axes.items():
             if axis.named is not None:
                 size = tensor.shape[index]
-                torch._check(first.setdefault(axis.named.__name__, size) == size)
+                other = first.setdefault(axis.named.__name__, size)
+                torch._check(other == size)  # type: ignore[no-untyped-call]
 
 
 def _export_dims(examples: Sequence[Example]) -> tuple[dict[int, Any], ...]:

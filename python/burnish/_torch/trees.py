@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
-import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
@@ -18,8 +17,8 @@ from burnish._errors import InputError
 Kind = Literal["leaf", "constant", "sequence", "mapping", "object"]
 
 _PLAIN = (
-    types.NoneType | int | float | complex | str | bytes | enum.Enum | np.generic | type
-    | torch.dtype | torch.device | torch.layout | torch.memory_format
+    int | float | complex | str | bytes | enum.Enum | np.generic | type
+    | torch.dtype | torch.device | torch.layout | torch.memory_format | None
 )  # fmt: skip
 _DEEPEST = 32
 
@@ -46,7 +45,7 @@ class Tree:
         if kind == "mapping":
             if cls is dict:
                 return named
-            return cls(**named) if dataclasses.is_dataclass(cls) else cls(named)
+            return cls(**named) if hasattr(cls, "__dataclass_fields__") else cls(named)
         # The attributes are those after construction, so __post_init__ must not run again.
         instance = cls.__new__(cls)
         for name, item in named.items():
@@ -153,6 +152,7 @@ def flatten(
     if depth > _DEEPEST:
         raise InputError(f"a {type(value).__name__} contains itself; use plain containers")
     kind: Kind
+    named: dict[Any, Any]
     cls: type = type(value)
     if isinstance(value, tuple | list | deque):
         kind, named = "sequence", dict(enumerate(value))
