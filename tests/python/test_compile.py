@@ -231,6 +231,20 @@ def test_size_one_takes_the_modules_own_path(function, engines):
     assert len(fast.engines) == engines
 
 
+def test_many_doubtful_axes_are_each_right_or_refused():
+    def function(*tensors):
+        return [x + 100 if x.shape[0] == 1 else x * 2 for x in tensors]
+
+    fast = quickly(function, [rows(1, 2, 3)] * 20)
+    accepted = []
+    for ones in ([], [0], [0, 1], [19], range(20)):
+        call = [torch.randn(1 if i in ones else 3, 4) for i in range(20)]
+        accepted.append(fast.accepts(*call))
+        if accepted[-1]:
+            assert_same(fast(*call), function(*call))
+    assert accepted == [True, True, True, False, False]
+
+
 def test_what_the_trace_assumed_is_checked():
     fast = quickly(lambda x: x * 2 if x.shape[0] < 6 else x * 3, rows(2, 3, 9))
     assert "x.shape[0] < 6" in str(fast.report)

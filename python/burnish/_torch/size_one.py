@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +17,17 @@ from burnish._torch.sizes import Guard, encode, evaluate, holds, symbols_in
 from burnish._torch.trace import CaptureError, Subject, Trace, trace
 from burnish._torch.trees import flatten
 
+# The cases are sets of axes, so there can be very many. One that is not reached is refused.
+_MOST_CASES = 256
+_MOST_RUNS = 12
+_MOST_SPECIAL_TRACES = 3
+
+
+@dataclass
+class _Allowance:
+    runs: int = _MOST_RUNS
+    traces: int = _MOST_SPECIAL_TRACES
+
 
 def traces_of(subject: Subject, examples: Sequence[Example], device: torch.device) -> list[Trace]:
     """The general trace, then one for each case of size 1 in which it is wrong.
@@ -23,36 +35,55 @@ def traces_of(subject: Subject, examples: Sequence[Example], device: torch.devic
     A case is in doubt if it breaks an assumption of the trace, or if the module squeezes that
     axis. The module and the graph are then both run on it.
     """
+    return _traces(subject, examples, device, _Allowance())
+
+
+def _cases(general: Trace) -> Iterator[set[str]]:
+    """Sets of symbols that may be 1 together: the smallest first, and the first input's first."""
+    sizes, profile = general.sizes, general.sizes.profiles[0]
+    doubted = general.squeezed.union(*(symbols_in(guard.condition) for guard in sizes.guards))
+    symbols = [s for s in sizes.symbols if s in doubted and profile[s].min <= 1 <= profile[s].max]
+    sets = (
+        set(each) for n in range(len(symbols)) for each in itertools.combinations(symbols, n + 1)
+    )
+    return itertools.islice(sets, max(_MOST_CASES, len(symbols)))
+
+
+def _traces(
+    subject: Subject, examples: Sequence[Example], device: torch.device, allowance: _Allowance
+) -> list[Trace]:
     with evaluating(subject.owner):
         general = trace(subject, examples, device)
-    sizes = general.sizes
-    profile = sizes.profiles[0]
+    sizes, traced = general.sizes, _traced_values(general)
     guards, special, excluded = list(sizes.guards), [], list[set[str]]()
-    doubted = general.squeezed.union(*(symbols_in(guard.condition) for guard in guards))
-    candidates = [
-        s for s in sizes.symbols if s in doubted and profile[s].min <= 1 <= profile[s].max
-    ]
-    traced = _traced_values(general)
-    for count in range(1, len(candidates) + 1):
-        for ones in map(set, itertools.combinations(candidates, count)):
-            values = traced | dict.fromkeys(ones, 1)
-            broken = [i for i, old in enumerate(sizes.guards) if not holds(old.condition, values)]
-            if any(case <= ones for case in excluded) or not (broken or ones & general.squeezed):
-                continue
+    for ones in _cases(general):
+        if any(case <= ones for case in excluded):
+            continue
+        values = traced | dict.fromkeys(ones, 1)
+        broken = [i for i, old in enumerate(sizes.guards) if not holds(old.condition, values)]
+        if not broken and not ones & general.squeezed:
+            continue
+        if not allowance.runs and len(ones) > 1:
+            break  # The guards now pass just those cases whose every part has been run.
+        case = ["And", *(["Equality", symbol, 1] for symbol in sorted(ones))]
+        verdict = None
+        if allowance.runs:
+            allowance.runs -= 1
             narrow = _narrowed(examples, general, values, ones)
-            case = ["And", *(["Equality", symbol, 1] for symbol in sorted(ones))]
             verdict = _agrees(subject, general, narrow, device)
-            if verdict:
-                for i in broken:
-                    if _is_about_one(sizes.guards[i], traced, ones):
-                        guards[i] = Guard(["Or", guards[i].condition, case], guards[i].text)
-                if all(holds(guard.condition, values) for guard in guards):
-                    continue
-            excluded.append(ones)
-            text = " or ".join(f"{symbol} != 1" for symbol in sorted(ones))
-            guards.append(Guard(["Not", case], text))
-            if verdict is not None:
-                special += _special_traces(subject, narrow, device)
+        if verdict:
+            for i in broken:
+                if _is_about_one(sizes.guards[i], traced, ones):
+                    guards[i] = Guard(["Or", guards[i].condition, case], guards[i].text)
+            if all(holds(guard.condition, values) for guard in guards):
+                continue
+        excluded.append(ones)
+        guards.append(Guard(["Not", case], " or ".join(f"{s} != 1" for s in sorted(ones))))
+        if verdict is not None and allowance.traces:
+            allowance.traces -= 1
+            # If this fails, the guard that was just added refuses such a call.
+            with contextlib.suppress(CaptureError):
+                special += _traces(subject, narrow, device, allowance)
     return [replace(general, sizes=replace(sizes, guards=guards)), *special]
 
 
@@ -61,15 +92,6 @@ def _is_about_one(guard: Guard, traced: Mapping[str, int], ones: set[str]) -> bo
     return symbols_in(guard.condition) <= ones or holds(
         guard.condition, {**traced, **dict.fromkeys(ones, 2)}
     )
-
-
-def _special_traces(
-    subject: Subject, examples: Sequence[Example], device: torch.device
-) -> list[Trace]:
-    try:
-        return traces_of(subject, examples, device)
-    except CaptureError:  # The general trace's guard then refuses such a call.
-        return []
 
 
 def _traced_values(general: Trace) -> dict[str, int]:
