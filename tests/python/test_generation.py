@@ -293,11 +293,11 @@ def test_architectures(device, name, settings):
     model = make(name, device, **settings)
     fast = compiled(model, require_full_compilation=True)
     assert (len(fast.engines), fast.report.notes) == (1, ())
-    assert_same_tokens(fast, model, padded(device), 30)
+    assert_same_tokens(fast, model, padded(device), 30, use_cache=True)
     # The original's own cache drops what a sliding window hides.
     batch = padded(device)
     cache = model(
-        batch.input_ids[:, :8], attention_mask=batch.attention_mask[:, :8]
+        batch.input_ids[:, :8], attention_mask=batch.attention_mask[:, :8], use_cache=True
     ).past_key_values
     last = fast(batch.input_ids[:, 8:], attention_mask=batch.attention_mask, past_key_values=cache)
     assert_close(last.logits[:, -1], model(**batch).logits[:, -1])
@@ -324,6 +324,25 @@ def test_rotary_frequencies_that_would_change_set_a_limit(device):
         fast(tokens(1, 21, device))
 
 
+@pytest.mark.full_size
+def test_a_model_that_loops_over_its_tokens_says_so(device):
+    model = make("MambaForCausalLM", device, **TEXT | {"num_hidden_layers": 1})
+    fast, ids = compiled(model), tokens(2, 7, device)
+    assert "fixes the length at 7" in str(fast.report)
+    assert "generate() needs the original model" in str(fast.report)
+    assert_close(fast(ids).logits, model(ids).logits)
+
+
+@pytest.mark.full_size
+def test_a_cache_passes_through_several_engines(device):
+    model = make("MixtralForCausalLM", device, **GROUPED, num_local_experts=4)
+    fast = compiled(model)
+    assert len(fast.engines) > 1
+    assert fast.report.notes == ()
+    assert all(leftover.module.endswith("experts") for leftover in fast.report.left)
+    assert_same_tokens(fast, model, padded(device), 30)
+
+
 @pytest.mark.gpu
 def test_half_precision_steps_on_another_stream():
     model = make(
@@ -343,6 +362,7 @@ def test_half_precision_steps_on_another_stream():
             steps.append(fast(ids[:, place, None], past_key_values=output.past_key_values).logits)
     stream.synchronize()
     assert (torch.cat(steps, 1) - wanted).norm() / wanted.norm() < 5e-3
+    assert torch.equal(fast(ids[:, :20].cpu()).logits, steps[0].cpu())
 
 
 @pytest.mark.pretrained

@@ -24,6 +24,11 @@ from tiny_transformers import (
 ONE_LAYER = WIDE | {"num_hidden_layers": 1}
 
 
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.fixture(scope="module")
 def bert(device):
     model = make("BertForSequenceClassification", device, **ONE_LAYER, max_position_embeddings=80)

@@ -20,10 +20,14 @@ RECORDED = {"output_attentions": "attentions", "output_hidden_states": "hidden_s
 _IN_CONFIG = (*RECORDED, "output_router_logits")
 
 
-@functools.cache
-def defaults_of(kind: type) -> dict[str, Any]:
+def defaults_of(kind: Any) -> dict[str, Any]:
     """The named parameters of a model class's `forward`, in order."""
-    _, *parameters = inspect.signature(kind.forward).parameters.values()  # type: ignore[attr-defined]
+    return _defaults(kind.forward)
+
+
+@functools.cache
+def _defaults(method: Callable[..., Any]) -> dict[str, Any]:
+    _, *parameters = inspect.signature(method).parameters.values()
     return {
         each.name: None if each.default is each.empty else each.default
         for each in parameters

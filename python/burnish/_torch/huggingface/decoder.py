@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicCache
 from transformers.loss.loss_utils import ForCausalLMLoss
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from burnish._errors import InputError
 from burnish._torch.huggingface import classes
@@ -107,6 +108,7 @@ class Decoder:
         """Appends to `cache`, which a refused call leaves as it was. Returns the other fields."""
         layout, device = self.layout, self._device
         check_kind(cache)
+        home = getattr(arguments.get(next(iter(layout.tokens))), "device", device)
         inputs = self._tokens(arguments)
         batch, length = next(iter(inputs.values())).shape[:2]
         start = cache.get_seq_length()
@@ -127,7 +129,7 @@ class Decoder:
         buffers.show(cache, total)
         if (name := f"{layout.prefix}attentions") in fields:
             fields[name] = tuple(weights[..., :total] for weights in fields[name])
-        return fields
+        return fields if home == device else tree_map_only(Tensor, lambda x: x.to(home), fields)
 
     def __call__(self, model: Any, arguments: Arguments) -> Any:
         cache = arguments.pop("past_key_values", None)

@@ -6,7 +6,7 @@ import copy
 import functools
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -65,12 +65,16 @@ class CompiledTransformer(CompiledModule):
         self._description, self._parts = description, dict(parts)
         self._run = _runner(description, self.config, parts)
         self.report = sum((part.report for part in parts.values()), Report())
-        if reason := self._uncached:
-            generating = (
-                "refuses" if self.config.is_encoder_decoder else "repeats the whole sequence"
-            )
-            note = f"there is no key-value cache, because {reason}; generate() {generating}"
-            self.report = replace(self.report, notes=(*self.report.notes, note))
+        self.report = replace(self.report, notes=(*self.report.notes, *self._limitations()))
+
+    def _limitations(self) -> Iterator[str]:
+        length = self._run.interface.fixed_length if isinstance(self._run, Plain) else None
+        if length is not None:
+            yield f"the model's code fixes the length at {length}; other lengths are refused"
+        if self._uncached:
+            unable = self.config.is_encoder_decoder or length is not None
+            generating = "needs the original model" if unable else "repeats the whole sequence"
+            yield f"there is no key-value cache, because {self._uncached}; generate() {generating}"
 
     @property
     def _uncached(self) -> str:
@@ -82,7 +86,7 @@ class CompiledTransformer(CompiledModule):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(self.forward)(*args, **kwargs)
+            return torch.compiler.disable(self.forward)(*args, **kwargs)  # type: ignore[no-untyped-call]
         arguments = by_name(self._description.kind, args, kwargs)
         as_object = arguments.pop("return_dict", None)
         output = self._run(self, with_config_defaults(arguments, self.config))

@@ -50,12 +50,14 @@ class Interface:
         implied: For the inputs that a call may leave out, the rule that makes them.
         settings: The arguments that are fixed.
         uncached: Why the model has no cache here, though it has in transformers.
+        fixed_length: The only length that it takes, if it was to be dynamic and the code fixes it.
     """
 
     inputs: Mapping[str, str | None]
     implied: Mapping[str, str]
     settings: dict[str, Any]
     uncached: str = ""
+    fixed_length: int | None = None
 
 
 class _Forward(Wrapper):
@@ -157,6 +159,15 @@ def _varying_part(module: nn.Module, inputs: Arguments, limit: int | None) -> Pa
     return part
 
 
+def _fixed_length(part: Part) -> int | None:
+    if part.captured is None:
+        return None
+    sizes = part.captured.traces[0].sizes
+    axes = dict(zip(sizes.names, sizes.axes, strict=True))
+    length = axes["input_ids"][-1] if axes.get("input_ids") else None
+    return length if isinstance(length, int) else None
+
+
 def capture_plain(
     twin: Any,
     example: Example,
@@ -183,7 +194,8 @@ def capture_plain(
         name: str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else None
         for name, value in inputs.items()
     }
-    return Interface(types, implied, settings, uncached), part
+    length = None if example.declares_shapes else _fixed_length(part)
+    return Interface(types, implied, settings, uncached, length), part
 
 
 class Plain:

@@ -74,7 +74,7 @@ class Seq2Seq:
     def __call__(self, model: Any, arguments: Arguments) -> Any:
         cache: Any = arguments.get("past_key_values")
         if cache is None:
-            cache = EncoderDecoderCache(DynamicCache(), DynamicCache())  # type: ignore[no-untyped-call]
+            cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         if not isinstance(cache, EncoderDecoderCache):
             raise InputError(
                 f"past_key_values is a {type(cache).__name__}; pass an EncoderDecoderCache"

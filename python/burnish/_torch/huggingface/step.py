@@ -74,14 +74,14 @@ class Step(Wrapper):
         if layout.exact:
             total = inputs[f"{layout.prefix}attention_mask"].shape[1]
             start = total - inputs[next(iter(layout.tokens))].shape[1]
-            torch._check(start >= 0)
+            torch._check(start >= 0)  # type: ignore[no-untyped-call]
         else:
             start = inputs.pop("start")[0]
         own = cache = traced_cache(buffers, start)
         if layout.prefix:
             cross = DynamicCache()
             fill(cross, [inputs.pop(f"cross{index}") for index in range(len(buffers))])
-            cache = EncoderDecoderCache(own, cross)  # type: ignore[no-untyped-call]
+            cache = EncoderDecoderCache(own, cross)
             inputs["encoder_outputs"] = BaseModelOutput(inputs.pop("encoded"))
         output = self.wrapped()(
             **inputs, **layout.settings, past_key_values=cache, use_cache=True, return_dict=True

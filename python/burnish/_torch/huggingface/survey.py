@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._export.utils import _compiling_state_context
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from burnish._errors import InputError, UnsupportedError
 from burnish._torch.huggingface import classes
@@ -33,7 +34,9 @@ class NoCacheError(UnsupportedError):
 def dry_run(model: Any, arguments: Mapping[str, Any], device: torch.device) -> Any:
     """The model's output, in tensors that have shapes but no values."""
     try:
-        with evaluating(model), FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        # As under export, so that transformers picks the same code.
+        exporting = _compiling_state_context()
+        with evaluating(model), exporting, FakeTensorMode(allow_non_fake_inputs=True) as mode:
             fakes = {
                 name: mode.from_tensor(value).to(device) if isinstance(value, Tensor) else value
                 for name, value in arguments.items()
@@ -72,7 +75,7 @@ def _first_keys(model: Any, arguments: Arguments) -> Tensor:
     """Runs no further than the first layer's keys."""
     cache: Any = _Tripwire(config=model.config)
     if "encoder_outputs" in arguments:
-        cache = EncoderDecoderCache(cache, DynamicCache())  # type: ignore[no-untyped-call]
+        cache = EncoderDecoderCache(cache, DynamicCache())
     try:
         with evaluating(model):
             model(**arguments, past_key_values=cache, use_cache=True)

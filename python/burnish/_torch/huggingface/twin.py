@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -79,7 +80,7 @@ class Wrapper(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         vars(self).update({name: vars(model)[name] for name in _CONTENTS}, training=False)
-        self._original = lambda: model
+        self._original: Callable[[], nn.Module] = lambda: model
 
     def wrapped(self) -> Any:
         # Capture swaps the contents of this module, so they are handed on at each call.
