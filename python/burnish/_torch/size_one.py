@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from burnish._torch.checked_indices import CheckedIndices
 from burnish._torch.inputs import Example, resized
 from burnish._torch.originals import evaluating
 from burnish._torch.sizes import Guard, encode, evaluate, holds, symbols_in
@@ -144,7 +145,7 @@ def _agrees(
     before = dict(zip(general.inputs, inputs, strict=True)) | dict(general.weights)
     after = before | {name: before[name].clone() for name in general.mutated}
     state = {before[name].data_ptr(): after[name] for name in general.mutated}
-    with evaluating(subject.owner):
+    with evaluating(subject.owner), CheckedIndices():
         for module in subject.owner.modules():
             for held in (vars(module), module._buffers, module._parameters):
                 for name, value in held.items():

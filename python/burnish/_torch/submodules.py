@@ -19,6 +19,7 @@ from burnish._errors import InputError, UnsupportedError
 from burnish._progress import Progress
 from burnish._torch.assemble import assemble, require_nothing_left
 from burnish._torch.capture import CaptureError, Request, capture_request, mode_notes, request_of
+from burnish._torch.checked_indices import CheckedIndices
 from burnish._torch.engines import check_layer_precisions, with_less_memory
 from burnish._torch.inputs import UNBOUNDED, Axis, resized
 from burnish._torch.module import Build, CompiledModule
@@ -124,7 +125,7 @@ def _observe(
     for tensors in _example_calls(request, device):
         args, kwargs = request.subject.signature.call_of(tensors)
         try:
-            with evaluating(scratch), torch.random.fork_rng(gpus):
+            with evaluating(scratch), torch.random.fork_rng(gpus), CheckedIndices():
                 _entry(request, scratch)(*args, **kwargs)
         except torch.OutOfMemoryError:
             raise

@@ -7,12 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from burnish._torch.aten import Call, Term, converts
+from burnish._torch.checked_indices import check_range
 
 
 @torch.library.custom_op("burnish::write_cache", mutates_args=())
 def write_cache(cache: Tensor, new: Tensor, starts: Tensor) -> Tensor:
     """`cache` [batch, heads, capacity, width], with each row of `new` written from its start."""
     places = starts[:, None] + torch.arange(new.shape[2], device=new.device)
+    check_range(places, 0, cache.shape[2])
     return cache.scatter(2, places[:, None, :, None].expand_as(new), new.to(cache.dtype))
 
 

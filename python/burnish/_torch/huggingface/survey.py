@@ -15,6 +15,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.generic import ModelOutput
 
 from burnish._errors import InputError, UnsupportedError
+from burnish._torch.checked_indices import CheckedIndices
 from burnish._torch.huggingface import classes
 from burnish._torch.huggingface.arguments import Arguments, defaults_of, is_setting
 from burnish._torch.huggingface.cache import Slot, check_kind, tensors_of
@@ -77,7 +78,7 @@ def _first_keys(model: Any, arguments: Arguments) -> Tensor:
     if "encoder_outputs" in arguments:
         cache = EncoderDecoderCache(cache, DynamicCache())
     try:
-        with evaluating(model):
+        with evaluating(model), CheckedIndices():
             model(**arguments, past_key_values=cache, use_cache=True)
     except _FirstKeysError as stop:
         keys: Tensor = stop.args[0]
