@@ -12,8 +12,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import diffusers
@@ -23,6 +22,8 @@ from torch import Tensor
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
 import burnish
+from verdicts import verdict
+from workloads import making_weights
 
 LEAST_SPEEDUP = 2.0
 MOST_UNET_ERROR = 5e-3
@@ -105,18 +106,6 @@ def tiny_models(tokenizer: CLIPTokenizer) -> dict[str, torch.nn.Module]:
     }
 
 
-@contextmanager
-def making_weights(device: str, dtype: torch.dtype) -> Iterator[None]:
-    torch.manual_seed(0)
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        with torch.device(device):
-            yield
-    finally:
-        torch.set_default_dtype(previous)
-
-
 def scheduler() -> diffusers.PNDMScheduler:
     return diffusers.PNDMScheduler(
         beta_start=0.00085,
@@ -169,11 +158,6 @@ def milliseconds(run: Callable[[], object], warmups: int = 2, repeats: int = 3) 
     return 1e3 * statistics.median(times[warmups:])
 
 
-def check(passed: bool, figure: str) -> bool:
-    print(f"{'ok  ' if passed else 'MISS'} {figure}", flush=True)
-    return passed
-
-
 def component(pipe: Any, path: str) -> Any:
     name, _, rest = path.partition(".")
     return getattr(pipe, name).get_submodule(rest)
@@ -212,11 +196,11 @@ def check_components(pipe: Any, fast: Any, layers: int) -> bool:
     for path, inputs in component_inputs(pipe).items():
         ours, theirs = component(fast, path), component(pipe, path)
         if not hasattr(ours, "engines"):
-            passed &= check(False, f"{path}: left in PyTorch")
+            passed &= verdict(False, f"{path}: left in PyTorch")
             continue
         before, after = (milliseconds(lambda m=m, x=inputs: m(*x)) for m in (theirs, ours))
         report = ours.report
-        passed &= check(
+        passed &= verdict(
             not report.left,
             f"{path}: {before:.2f} -> {after:.2f} ms, {len(report.left)} operators left; capture "
             f"{report.capture_seconds:.1f} s, build {report.build_seconds:.1f} s",
@@ -229,7 +213,7 @@ def check_components(pipe: Any, fast: Any, layers: int) -> bool:
 def check_speed(pipe: Any, fast: Any) -> bool:
     before, after = (milliseconds(lambda p=p: generate(p), warmups=1) for p in (pipe, fast))
     figure = f"{STEPS} steps: eager {before:.0f} ms, Burnish {after:.0f} ms, {before / after:.2f}x"
-    return check(before / after >= LEAST_SPEEDUP, figure)
+    return verdict(before / after >= LEAST_SPEEDUP, figure)
 
 
 def check_unet(pipe: Any, fast: Any) -> bool:
@@ -240,7 +224,7 @@ def check_unet(pipe: Any, fast: Any) -> bool:
     eager, ours = (
         relative_error(each.unet(latents, timestep, text).sample, expected) for each in (pipe, fast)
     )
-    return check(ours <= MOST_UNET_ERROR, f"UNet against FP32: {ours:.2e} (eager {eager:.2e})")
+    return verdict(ours <= MOST_UNET_ERROR, f"UNet against FP32: {ours:.2e} (eager {eager:.2e})")
 
 
 def check_variant(pipe: Any, fast: Any, title: str, options: dict[str, Any]) -> bool:
@@ -250,7 +234,7 @@ def check_variant(pipe: Any, fast: Any, title: str, options: dict[str, Any]) -> 
     error = image_error(run(fast), run(pipe))
     before, after = (milliseconds(lambda p=p: run(p), 0, 1) for p in (pipe, fast))
     figure = f"{title}: {error:.2e} from eager; 4 steps {before:.0f} -> {after:.0f} ms"
-    return check(error <= MOST_IMAGE_ERROR, figure)
+    return verdict(error <= MOST_IMAGE_ERROR, figure)
 
 
 def check_other_scheduler(pipe: Any, fast: Any) -> bool:
@@ -263,7 +247,7 @@ def passes(test: Callable[..., bool], *args: Any) -> bool:
     try:
         return test(*args)
     except (burnish.Error, RuntimeError) as error:
-        return check(False, f"{test.__name__}: {type(error).__name__}: {error}")
+        return verdict(False, f"{test.__name__}: {type(error).__name__}: {error}")
 
 
 def main() -> int:

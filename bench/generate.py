@@ -12,28 +12,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 
 import burnish
+from verdicts import verdict
+from workloads import making_weights, pythia
 
 PROMPT = 128
 TOLERANCE = 2e-2
-
-
-def pythia(layers: int, tiny: bool, device: str) -> GPTNeoXForCausalLM:
-    width, heads, vocabulary = (64, 4, 512) if tiny else (5120, 40, 50688)
-    config = GPTNeoXConfig(
-        vocab_size=vocabulary,
-        hidden_size=width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        intermediate_size=4 * width,
-        eos_token_id=None,
-    )
-    torch.manual_seed(0)
-    with torch.device(device):
-        model = GPTNeoXForCausalLM._from_config(config, dtype=torch.float16)
-    return model.eval().requires_grad_(False)
 
 
 def seconds(work: Callable[[], object], device: str, repeats: int) -> float:
@@ -82,7 +67,9 @@ def main() -> int:
     if arguments.tokens < 2:
         parser.error("--tokens must be at least 2")
     device = arguments.device
-    model = pythia(arguments.layers or (2 if arguments.tiny else 36), arguments.tiny, device)
+    with making_weights(device, torch.float16):
+        model = pythia(arguments.layers or (2 if arguments.tiny else 36), arguments.tiny)
+    model.requires_grad_(False)
     ids = torch.randint(0, model.config.vocab_size, (1, PROMPT + 31), device=device)
     prompt = ids[:, :PROMPT]
 
@@ -91,12 +78,12 @@ def main() -> int:
     print(fast.report, flush=True)
     wanted = model(ids, use_cache=False).logits[:, PROMPT - 1 :].float()
     error = float((step_by_step(fast, ids) - wanted).norm() / wanted.norm())
-    print(f"logits of 32 steps: {error:.1e} relative L2 from eager FP16", flush=True)
+    passed = verdict(error < TOLERANCE, f"32 steps: {error:.1e} relative L2 from eager FP16")
     print(f"speed-up: {rate('burnish', fast, prompt, arguments.tokens, device) / eager:.2f}x")
     whole = seconds(lambda: step_by_step(fast, ids), device, 2)
     alone = seconds(lambda: fast(prompt, logits_to_keep=1), device, 2)
     print(f"without generate's own work and waits: {1e3 * (whole - alone) / 31:.2f} ms a token")
-    return int(not error < TOLERANCE)
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

@@ -22,33 +22,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+from torch import Tensor
 
 import burnish
+from verdicts import verdict
+from workloads import making_weights, pythia
 
 LAYERS, TOKENS, COPIES = 36, 20, 100
 ROOM_PER_WEIGHT_BYTE = 40 / 23.7
 LEAST_SPARE_BYTES = 3e9
 LEAST_SPEEDUP, MOST_MEMORY, MOST_SECONDS, MOST_ERROR = 1.7, 1.15, 240, 5e-3
-
-
-def make_model(layers: int, tiny: bool, device: str) -> nn.Module:
-    width, heads, words = (64, 4, 256) if tiny else (5120, 40, 50688)
-    config = GPTNeoXConfig(
-        vocab_size=words,
-        hidden_size=width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        intermediate_size=4 * width,
-    )
-    torch.manual_seed(0)
-    torch.set_default_dtype(torch.float16)
-    try:
-        with torch.device(device):
-            return GPTNeoXForCausalLM(config).eval()
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 class Card:
@@ -108,11 +91,6 @@ def median_ms(model: Any, prompt: dict[str, Tensor]) -> float:
     return 1e3 * sorted(times[5:])[10]
 
 
-def verdict(what: str, figure: str, passed: bool) -> bool:
-    print(f"{'ok  ' if passed else 'MISS'} {what}: {figure}", flush=True)
-    return passed
-
-
 def load_and_compare(folder: Path, device: str) -> int:
     kept = torch.load(folder / "expected.pt")
     start = time.perf_counter()
@@ -121,7 +99,7 @@ def load_and_compare(folder: Path, device: str) -> int:
     logits = model(**{name: x.to(device) for name, x in kept["prompt"].items()}).logits.cpu()
     difference = (logits.float() - kept["logits"].float()).abs().max()
     figure = f"loaded in {seconds:.1f} s, and the logits differ by {difference:g}"
-    return 0 if verdict("new process", figure, torch.equal(logits, kept["logits"])) else 1
+    return 0 if verdict(torch.equal(logits, kept["logits"]), f"new process: {figure}") else 1
 
 
 class Trial:
@@ -130,7 +108,8 @@ class Trial:
     def __init__(self, args: argparse.Namespace) -> None:
         self.device = args.device
         self.card = Card(args.device)
-        self.model = make_model(args.layers, args.tiny, args.device)
+        with making_weights(args.device, torch.float16):
+            self.model = pythia(args.layers, args.tiny)
         self.weight_bytes = sum(parameter.nbytes for parameter in self.model.parameters())
         self.card.settle()
         room = max(ROOM_PER_WEIGHT_BYTE * self.weight_bytes, self.weight_bytes + LEAST_SPARE_BYTES)
@@ -169,7 +148,7 @@ class Trial:
         if self.card.is_gpu:
             memory = f"{self.card.peak / 1e9:.2f} GB, {share:.3f} times the weights"
             checks.append(("peak memory", memory, share <= MOST_MEMORY))
-        verdicts = [verdict(f"from the {start}, {what}", *rest) for what, *rest in checks]
+        verdicts = [verdict(ok, f"from the {start}, {what}: {text}") for what, text, ok in checks]
         return fast, all(verdicts)
 
 
@@ -192,7 +171,7 @@ def main() -> int:
         try:
             fast, met = trial.optimize(start)
         except (burnish.Error, torch.OutOfMemoryError) as error:
-            met = verdict(f"from the {start}", repr(error), False)
+            met = verdict(False, f"from the {start}: {error!r}")
         passed &= met
     if fast is None or args.no_save:
         return 0 if passed else 1

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,18 +54,25 @@ def sd14_unet() -> Workload:
     return FirstOutput(model, ("sample", "timestep", "encoder_hidden_states")), inputs
 
 
-def pythia_12b(tokens: int = 20) -> Workload:
+def pythia(layers: int = 36, tiny: bool = False) -> Any:
+    """Pythia-12B, or a narrow model of its kind to try a script on. It never ends a text."""
     from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 
+    width, heads, vocabulary = (64, 4, 512) if tiny else (5120, 40, 50688)
     config = GPTNeoXConfig(
-        vocab_size=50688,
-        hidden_size=5120,
-        num_hidden_layers=36,
-        num_attention_heads=40,
-        intermediate_size=20480,
+        vocab_size=vocabulary,
+        hidden_size=width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        intermediate_size=4 * width,
+        eos_token_id=None,
     )
-    ids = torch.randint(0, config.vocab_size, (1, tokens))
-    return FirstOutput(GPTNeoXForCausalLM(config), ("input_ids",), use_cache=False), (ids,)
+    return GPTNeoXForCausalLM(config).eval()
+
+
+def pythia_12b(tokens: int = 20) -> Workload:
+    ids = torch.randint(0, 50688, (1, tokens))
+    return FirstOutput(pythia(), ("input_ids",), use_cache=False), (ids,)
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
@@ -97,15 +106,21 @@ def settle_batch_norms(model: nn.Module, example: Tensor) -> None:
     model.train()(example if len(example) > 1 else example.repeat(16, 1, 1, 1).normal_())
 
 
-def load(name: str, device: str = "cuda", dtype: torch.dtype = torch.float16) -> Workload:
-    """Creates the weights on `device` in `dtype`, so a 12B model never exists in FP32."""
+@contextmanager
+def making_weights(device: str, dtype: torch.dtype) -> Iterator[None]:
+    """Creates seeded weights on `device` in `dtype`, so a 12B model never exists in FP32."""
     torch.manual_seed(0)
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
         with torch.device(device):
-            model, inputs = WORKLOADS[name]()
+            yield
     finally:
         torch.set_default_dtype(previous)
+
+
+def load(name: str, device: str = "cuda", dtype: torch.dtype = torch.float16) -> Workload:
+    with making_weights(device, dtype):
+        model, inputs = WORKLOADS[name]()
     settle_batch_norms(model, inputs[0])
     return model.eval().requires_grad_(False), inputs

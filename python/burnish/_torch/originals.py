@@ -107,3 +107,15 @@ def twin_of(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) 
     for part in module.modules():
         vars(twins[id(part)]).update(counterpart(vars(part)), training=False)
     return twins[id(module)]
+
+
+def detached_twin(
+    module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+) -> nn.Module:
+    """A twin with parameters of its own, so that moving or casting it leaves `module` as it was."""
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        data = convert(tensor.detach())
+        return nn.Parameter(data, requires_grad=False) if isinstance(tensor, nn.Parameter) else data
+
+    return twin_of(getattr(module, "_orig_mod", module), own)

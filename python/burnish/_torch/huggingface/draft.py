@@ -33,7 +33,7 @@ from burnish._torch.huggingface.step_capture import (
     declared_ranges,
 )
 from burnish._torch.huggingface.survey import NoCacheError, dry_run, position_rule, survey
-from burnish._torch.huggingface.twin import twin_of
+from burnish._torch.huggingface.twin import traceable_twin
 from burnish._torch.module import CompiledModule
 from burnish._torch.options import CompileOptions
 from burnish._torch.sizes import Range
@@ -197,7 +197,7 @@ def capture_model(
 ) -> Draft:
     """Of `options`, only `shapes` and `progress` count here. `model` is left as it was."""
     example = Example.of(model, args, kwargs or {}, dynamic_shapes, options.shapes)
-    twin, limit = twin_of(model, bool(example.arguments.get("output_attentions")))
+    twin, limit = traceable_twin(model, bool(example.arguments.get("output_attentions")))
     with reporting(options.progress) as report:
         report("capturing", 0, 1)
         calls, parts = _plan(twin, example, limit)

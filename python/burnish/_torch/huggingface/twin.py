@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from burnish._torch import originals
 from burnish._torch.huggingface import attention
+from burnish._torch.originals import twin_of
 
 _CONTENTS = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 
@@ -36,9 +36,9 @@ def _fix_rotary_frequencies(module: Any) -> int | None:
     return int(module.original_max_seq_len)
 
 
-def twin_of(model: PreTrainedModel, attention_weights: bool) -> tuple[Any, int | None]:
+def traceable_twin(model: PreTrainedModel, attention_weights: bool) -> tuple[Any, int | None]:
     """Returns the twin, and the length up to which it equals `model`, if there is a limit."""
-    twin = originals.twin_of(model, lambda tensor: tensor)
+    twin = twin_of(model, lambda tensor: tensor)
     copies: dict[int, Any] = {}
     for module in twin.modules():
         for name, value in vars(module).items():

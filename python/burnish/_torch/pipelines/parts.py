@@ -16,11 +16,11 @@ from burnish._torch.capture import Capture, capture
 from burnish._torch.compiler import build_module
 from burnish._torch.module import CompiledModule
 from burnish._torch.options import CompileOptions
+from burnish._torch.originals import detached_twin
 from burnish._torch.pipelines.calls import Call, map_leaves
 from burnish._torch.pipelines.interface import Interface, layout_of, weight_dtype
 from burnish._torch.pipelines.recording import Recording
 from burnish._torch.pipelines.rewrites import free_sizes
-from burnish._torch.pipelines.twins import twin_of
 
 _MOST_STATIC_PROFILES = 4
 
@@ -93,7 +93,7 @@ class Part:
             tuple(call.tensors[path].to(dtype) for path, dtype in dtypes.items()) for call in calls
         ]
         self.precisions_to_avoid: dict[str, str] = {}
-        twin = free_sizes(twin_of(component))
+        twin = free_sizes(detached_twin(component))
         if weight_dtype(twin) != recording.weight_dtype:
             nn.Module.to(twin, recording.weight_dtype)
             if weight_dtype(component) == torch.float16:

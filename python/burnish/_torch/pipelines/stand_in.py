@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from burnish._engine import Engine
 from burnish._errors import InputError
 from burnish._torch.module import CompiledModule
+from burnish._torch.originals import detached_twin
 from burnish._torch.pipelines.calls import Call, Convention
 from burnish._torch.pipelines.interface import Interface, weight_dtype
-from burnish._torch.pipelines.twins import outline_of, twin_of
+from burnish._torch.pipelines.twins import outline_of
 from burnish._torch.report import Report
 
 _log = logging.getLogger("burnish")
@@ -156,7 +157,7 @@ class CompiledComponent(nn.Module):
     def _prepare_refit(self, module: nn.Module) -> Callable[[], None]:
         """Does all that can fail. The function that it returns puts the new weights in force."""
         self.interface.check(module)
-        source = twin_of(module)
+        source = detached_twin(module)
         if weight_dtype(source) != self.interface.weight_dtype:
             nn.Module.to(source, self.interface.weight_dtype)
         build = self._compiled._refitted(nn.ModuleDict({self.interface.attribute: source}))

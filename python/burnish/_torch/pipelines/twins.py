@@ -3,26 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import nn
 
 from burnish._errors import InputError
-from burnish._torch import originals
-
-
-def _copy(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
-    def own(tensor: Tensor) -> Tensor:
-        data = convert(tensor.detach())
-        return nn.Parameter(data, requires_grad=False) if isinstance(tensor, nn.Parameter) else data
-
-    return originals.twin_of(getattr(module, "_orig_mod", module), own)
-
-
-def twin_of(module: nn.Module) -> nn.Module:
-    """Moving, casting or rewiring the twin leaves `module` as it was."""
-    return _copy(module, lambda weight: weight)
+from burnish._torch.originals import detached_twin
 
 
 def _refuse_call(module: nn.Module, args: object) -> NoReturn:
@@ -34,7 +21,9 @@ def _refuse_call(module: nn.Module, args: object) -> NoReturn:
 
 def outline_of(module: nn.Module) -> nn.Module:
     """A twin with its vectors only, since pipelines read layers' sizes and call final norms."""
-    outline = _copy(module, lambda weight: weight.clone() if weight.ndim < 2 else weight.to("meta"))
+    outline = detached_twin(
+        module, lambda weight: weight.clone() if weight.ndim < 2 else weight.to("meta")
+    )
     for layer in outline.modules():
         if any(weight.is_meta for weight in layer.parameters(recurse=False)):
             layer.register_forward_pre_hook(_refuse_call)
@@ -60,7 +49,7 @@ def pipeline_twin(pipe: Any, replacements: Mapping[str, nn.Module]) -> Any:
         if name in replacements:
             component = replacements[name]
         elif isinstance(component, nn.Module):
-            component = twin_of(component)
+            component = detached_twin(component)
         elif "scheduler" in name:
             component = copy.deepcopy(component)
         # Assigning would make the configuration name the replacement's class.
