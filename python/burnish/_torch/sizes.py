@@ -201,7 +201,8 @@ class Sizes:
         )
         return (
             f'"{self.names[index]}" is {_shape_text(shape)}, but the module was compiled for '
-            f"{' or '.join(listed)}; compile it with a burnish.Input whose range has this shape"
+            f"{' or '.join(listed)}; compile it with a burnish.Input whose range has this shape "
+            "(optimize_model takes ranges as dynamic_info)"
         )
 
     def with_profiles(self, shapes: Any) -> Sizes:
