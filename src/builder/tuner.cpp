@@ -116,6 +116,9 @@ void Tuner::prepare_all(const std::string& phase) {
     for (Candidate& candidate : task.candidates) jobs.emplace_back(&task, &candidate);
   }
   if (jobs.empty()) return;
+  // A layer's library candidates share a kernel. Side by side, each would compile it.
+  std::ranges::stable_sort(
+      jobs, {}, [](const auto& job) { return job.second - job.first->candidates.data(); });
   reporter_.progress(phase, 0, jobs.size());
   std::atomic<size_t> done{0};
   ThreadPool pool(static_cast<int>(std::min<size_t>(usable_cores(), jobs.size())));

@@ -8,6 +8,7 @@
 #include "core/fail.h"
 #include "core/text.h"
 #include "cuda/library_product.h"
+#include "cuda/product_text.h"
 #include "cuda/rival.h"
 #include "cuda/schedules.h"
 
@@ -52,21 +53,12 @@ void set(cublasStatus_t (*setter)(Handle, Key, const void*, size_t), Handle hand
 
 /// The elements between rows of `a`, if the product is a plain one that the library takes.
 std::optional<Dim> row_stride(const Product& p) {
-  Dim stride = p.window.empty() ? p.a.strides[1] : p.a.strides.back();
-  Dim expected = stride;
-  for (size_t i = p.window.size(); i-- > 0;) {
-    const kernel::WindowAxis& axis = p.window[i];
-    if (axis.size != 1 || axis.step != 1 || axis.before != 0 || axis.input != axis.output ||
-        p.a.strides[3 + i] != expected)
-      return std::nullopt;
-    expected = expected * axis.input;
-  }
-  const bool usable =
-      (p.window.empty() || (p.batch == 1 && (p.images == 1 || p.a.strides[1] == expected))) &&
-      p.b.strides[2] == 1 && provably_le(p.depth, stride) && provably_le(p.depth, p.b.strides[1]) &&
-      provably_le(1, p.depth) && is_aligned({0, p.a.offset, {}}, p.dtype) &&
-      is_aligned({0, p.b.offset, {}}, p.dtype);
-  return usable ? std::optional(stride) : std::nullopt;
+  const std::optional<Dim> stride = matrix_row_stride(p);
+  const bool usable = stride && p.b.strides[2] == 1 && provably_le(p.depth, *stride) &&
+                      provably_le(p.depth, p.b.strides[1]) && provably_le(1, p.depth) &&
+                      is_aligned({0, p.a.offset, {}}, p.dtype) &&
+                      is_aligned({0, p.b.offset, {}}, p.dtype);
+  return usable ? stride : std::nullopt;
 }
 
 /// The product at one shape. The library is column-major, so it computes resultᵀ = b aᵀ.
@@ -186,7 +178,9 @@ class CublasRoutine final : public LibraryProduct {
     check(assessment.state);
     workspace_ = assessment.workspaceSize;
     if (problem.symbols().empty()) return;
-    workspace_ *= kNear;
+    // An algorithm that needs none for one wave of tiles needs a little to schedule more.
+    constexpr size_t kLeastWorkspace = size_t{256} << 10U;
+    workspace_ = std::max(workspace_ * kNear, kLeastWorkspace);
     load_kernels(gpu, sizes);
   }
 

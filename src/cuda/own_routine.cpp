@@ -2,6 +2,7 @@
 
 #include "core/fail.h"
 #include "cuda/compiler.h"
+#include "cuda/tensor_map.h"
 
 namespace burnish::cuda {
 
@@ -56,6 +57,8 @@ void OwnRoutine::emit(const backend::Call& call, const Sizes& sizes, Launches& l
     }
     if (source_.passes) kernel.words.push_back(device_address(call.workspace));
     kernel.words.insert(kernel.words.end(), words.begin(), words.end());
+    for (const TensorMap& map : source_.maps)
+      append_tensor_map(map, call.pointers[map.slot], sizes, kernel.words);
     launches.emplace_back(std::move(kernel));
   }
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "core/fail.h"
 #include "core/narrow.h"
@@ -48,6 +49,36 @@ std::string cast_text(ir::Fn fn, DType from, DType to, std::string operand) {
   if (is_narrow(from)) operand = fmt::format("{}::decode({})", codec(from), operand);
   if (is_narrow(to)) return fmt::format("{}::encode({})", codec(to), operand);
   return fmt::format("convert<{}>(convert<{}>({}))", value_type(to), short_name(to), operand);
+}
+
+/// Whether `value`, which is at most `bound` in size, serves only to be added to a constant that is
+/// at least as large. Its relative error near 0 is then lost in the sum's rounding.
+bool is_only_added(const std::vector<Instr>& body, const Instr& value, double bound) {
+  return std::ranges::all_of(body, [&](const Instr& reader) {
+    const auto is_value = [&](int operand) { return &body[operand] == &value; };
+    if (std::ranges::none_of(reader.operands, is_value)) return true;
+    if (reader.kind != Kind::map || reader.operands.size() != 2) return false;
+    const Instr& other = body[reader.operands[is_value(reader.operands[0]) ? 1 : 0]];
+    if (other.kind != Kind::constant) return false;
+    const double size = std::abs(other.value.real);
+    return reader.fn == ir::Fn::mul ? is_only_added(body, reader, bound * size)
+                                    : reader.fn == ir::Fn::add && size >= bound;
+  });
+}
+
+/// Whether it is erf's argument alone, divided by an ordinary constant, as exporters write GELU.
+/// erf does not enlarge the half unit that a reciprocal loses, and a division would branch.
+bool only_scales_erf(const std::vector<Instr>& body, const Instr& value) {
+  if (value.fn != ir::Fn::div || body[value.operands[1]].kind != Kind::constant) return false;
+  const double size = std::abs(body[value.operands[1]].value.real);
+  return size > 1e-30 && size < 1e30 &&
+         std::ranges::all_of(
+             body,
+             [&](const Instr& reader) {
+               const auto is_value = [&](int operand) { return &body[operand] == &value; };
+               return std::ranges::none_of(reader.operands, is_value) ||
+                      (reader.kind == Kind::map && reader.fn == ir::Fn::erf);
+             });
 }
 
 }  // namespace
@@ -107,14 +138,18 @@ std::string FormulaPrinter::pointer(int slot) const {
 }
 
 KernelSource FormulaPrinter::kernel(const std::string& header, const std::string& declarations,
-                                    const std::string& attributes, const std::string& body) const {
+                                    const std::string& attributes, const std::string& body,
+                                    std::vector<TensorMap> maps) const {
+  std::string members = fmt::format("void* slot[{}];", problem_.slots.size());
+  if (!symbols_.empty()) members += fmt::format(" i64 size[{}];", symbols_.size());
+  if (!maps.empty()) members += fmt::format(" TensorMap map[{}];", maps.size());
   KernelSource source{.name = "burnish_" + problem_.kind(), .symbols = symbols_};
   source.text = fmt::format(
-      "#include \"{}\"\nusing Index = {};\nstruct Params {{ void* slot[{}];{} }};\n{}"
-      "extern \"C\" __global__ void {} {}(const Params p) {{\n{}}}\n",
-      header, fits_32_bits(problem_) ? "i32" : "i64", problem_.slots.size(),
-      symbols_.empty() ? "" : fmt::format(" i64 size[{}];", symbols_.size()), declarations,
-      attributes, source.name, body);
+      "#include \"{}\"\nusing Index = {};\nstruct Params {{ {} }};\n{}"
+      "extern \"C\" __global__ void {} {}(const {}Params p) {{\n{}}}\n",
+      header, fits_32_bits(problem_) ? "i32" : "i64", members, declarations, attributes,
+      source.name, maps.empty() ? "" : "__grid_constant__ ", body);
+  source.maps = std::move(maps);
   return source;
 }
 
@@ -209,6 +244,12 @@ std::string BodyPrinter::expression(const Instr& instr) const {
   }
   if (instr.fn == ir::Fn::cast || instr.fn == ir::Fn::bit_cast)
     return cast_text(instr.fn, kernel_.body[instr.operands[0]].dtype, instr.dtype, operands[0]);
+  if (instr.fn == ir::Fn::erf && type == "f32" && is_only_added(kernel_.body, instr, 1))
+    return fmt::format("erf_beside_one({})", operands[0]);
+  if (type == "f32" && only_scales_erf(kernel_.body, instr)) {
+    const double divisor = kernel_.body[instr.operands[1]].value.real;
+    return fmt::format("{} * {}", operands[0], literal(instr.dtype, {.real = 1 / divisor}));
+  }
   return fmt::format("fn_{}({})", info(instr.fn).name, fmt::join(operands, ", "));
 }
 

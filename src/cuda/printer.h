@@ -22,7 +22,8 @@ class FormulaPrinter {
 
   /// A kernel with this body, after the header, `Index`, `Params` and `declarations`.
   KernelSource kernel(const std::string& header, const std::string& declarations,
-                      const std::string& attributes, const std::string& body) const;
+                      const std::string& attributes, const std::string& body,
+                      std::vector<TensorMap> maps = {}) const;
 
  private:
   std::string atom_text(const Atom& atom) const;

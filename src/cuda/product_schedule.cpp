@@ -5,17 +5,14 @@
 
 #include "core/fail.h"
 #include "core/tensor.h"
-#include "cuda/printer.h"
+#include "cuda/product_text.h"
 #include "cuda/schedules.h"
 
 namespace burnish::cuda {
 namespace {
 
-using kernel::Instr;
 using kernel::Problem;
 using kernel::Product;
-
-constexpr int kLineBytes = 128;
 
 enum class Math : std::uint8_t { fma, mma, wgmma };
 constexpr std::array kMathNames{"fma", "mma", "wgmma"};
@@ -52,13 +49,6 @@ Dim depth_steps(const Product& p) {
   return ceil_div(p.depth * p.taps(), Dim(static_cast<int64_t>(kLineBytes / size_of(p.dtype))));
 }
 
-bool has_vector_loads(const Product& p) {
-  const Dims& b = p.b.strides;
-  return provably_multiple(p.depth, static_cast<int64_t>(16 / size_of(p.dtype))) &&
-         is_aligned(p.a, p.dtype) && is_aligned(p.b, p.dtype) && b[2] == 1 &&
-         (p.taps() == 1 || b[3] == p.depth);
-}
-
 /// Cycles, from what one multiprocessor can fetch and multiply, and the fixed costs of a block.
 double estimate(const Product& p, const Tiling& t, const Hardware& hardware, const Sizes& sizes) {
   const auto blocks = static_cast<double>(evaluate(t.blocks(p), sizes));
@@ -76,68 +66,6 @@ double estimate(const Product& p, const Tiling& t, const Hardware& hardware, con
          std::ceil(waves / resident) * latency;
 }
 
-std::string wgmma_function(const Tiling& t, DType dtype) {
-  const int count = t.columns / 2;
-  std::vector<std::string> registers;
-  std::vector<std::string> operands;
-  for (int i = 0; i < count; ++i) {
-    registers.push_back(fmt::format("%{}", i));
-    operands.push_back(fmt::format("\"+f\"(c[{}][{}])", i / 4, i % 4));
-  }
-  return fmt::format(
-      "static INLINE void wgmma(float (&c)[{0}][4], u64 a, u64 b) {{\n"
-      "asm volatile(\"wgmma.mma_async.sync.aligned.m64n{1}k16.f32.{2}.{2} {{{3}}}, %{4}, %{5}, 1, "
-      "1, 1, 0, 0;\" : {6} : \"l\"(a), \"l\"(b));\n}}\n",
-      t.columns / 8, t.columns, short_name(dtype), fmt::join(registers, ","), count, count + 1,
-      fmt::join(operands, ","));
-}
-
-std::string geometry_functions(const Product& p, const FormulaPrinter& f) {
-  std::vector<std::string> axes;
-  for (size_t i = 0; i < p.window.size(); ++i) {
-    const kernel::WindowAxis& axis = p.window[i];
-    const Dim last = (axis.output - 1) * axis.step + (axis.size - 1) * axis.dilation - axis.before;
-    axes.push_back(fmt::format("{{{}, {}, {}, {}, {}, {}, {}, {}}}", f(axis.input), f(axis.output),
-                               f(p.a.strides[3 + i]), f(axis.before), axis.size, axis.step,
-                               axis.dilation,
-                               axis.before != 0 || !provably_le(last + 1, axis.input)));
-  }
-  std::string text = "static INLINE Geometry<Index, kRank> geometry(const Params& p) {\nreturn {";
-  for (const Dim number :
-       {p.rows(), p.columns, p.depth, Dim(p.taps()), p.a.strides[0], p.a.strides[1], p.b.strides[0],
-        p.b.strides[1], p.b.strides[2], p.b.strides[3]}) {
-    text += f(number) + ", ";
-  }
-  text += fmt::format("{{{}}}}};\n}}\n", fmt::join(axes, ", "));
-  for (const auto& [name, operand] : {std::pair{"a", p.a}, {"b", p.b}}) {
-    text += fmt::format("static INLINE const Element* {}(const Params& p) {{ return {} + {}; }}\n",
-                        name, f.pointer(operand.slot), f(operand.offset));
-  }
-  return text;
-}
-
-std::string epilogue_functions(const Problem& problem, FormulaPrinter& formulas, int width) {
-  const BodyPrinter body(problem, formulas, problem.kernel.outer.back(), width);
-  const int store = static_cast<int>(problem.kernel.body.size()) - 1;
-  const int result = problem.kernel.body[store].operands[0];
-  std::string values;
-  std::string prefetches;
-  for (int i = 0; i < store; ++i) {
-    values += body.declare(i) + body.compute(i);
-    if (body.is_weight_load(i)) prefetches += body.prefetch(i);
-  }
-  return fmt::format(
-      "using Result = {1};\n"
-      "static INLINE void prefetch_weights({0}) {{\n{2}}}\n"
-      "static INLINE void finish({0}, const float (&sums)[kWidth], Result (&result)[kWidth]) "
-      "{{\n{3}{4}}}\n"
-      "static INLINE void store({0}, const Result (&result)[kWidth]) {{\n{5}}}\n",
-      "const Params& p, Index batch, Index row, Index column",
-      value_type(problem.kernel.body[result].dtype), prefetches, values,
-      body.for_lanes(fmt::format("result[lane] = {};\n", body.value(result))),
-      body.store(store, "result"));
-}
-
 KernelSource write(const Problem& problem, const Tiling& t, const Hardware& hardware) {
   const Product& p = *problem.product();
   FormulaPrinter formulas(problem);
@@ -152,7 +80,7 @@ KernelSource write(const Problem& problem, const Tiling& t, const Hardware& hard
       t.warps_down, t.threads(), t.stages, t.split, p.window.size(), width, has_vector_loads(p),
       p.taps() == 1, problem.slots[p.b.slot].role == kernel::Role::weight);
   text += geometry_functions(p, formulas) + epilogue_functions(problem, formulas, width);
-  if (t.math == Math::wgmma) text += wgmma_function(t, p.dtype);
+  if (t.math == Math::wgmma) text += wgmma_function(t.columns, p.dtype);
   // Where shared memory has room for two blocks, registers must not be what keeps the second out.
   const int resident = 2 * (t.shared_bytes() + 1024) <= hardware.shared_bytes + 1024 ? 2 : 1;
   std::string attributes = fmt::format("__launch_bounds__({}, {})", t.threads(), resident);

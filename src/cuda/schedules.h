@@ -15,11 +15,14 @@ struct Schedule {
   /// In arbitrary units, comparable within the problem. Infinite where it is not worth trying.
   std::function<double(const Sizes&)> cost;
   std::function<KernelSource()> generate;
+  /// Whether it may come first, as the one that the others' results are checked against.
+  bool can_lead = true;
 };
 
 /// The schedules refer to the problem, and must not outlive it.
 std::vector<Schedule> fused_schedules(const kernel::Problem& problem, const Hardware& hardware);
 std::vector<Schedule> product_schedules(const kernel::Problem& problem, const Hardware& hardware);
+std::vector<Schedule> tma_schedules(const kernel::Problem& problem, const Hardware& hardware);
 std::vector<Schedule> attention_schedules(const kernel::Problem& problem, const Hardware& hardware);
 std::vector<Schedule> direct_schedules(const kernel::Problem& problem);
 

@@ -1,7 +1,9 @@
 #include "cuda/source.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <iterator>
 #include <map>
 
 #include "core/fail.h"
@@ -11,7 +13,11 @@ namespace burnish::cuda {
 namespace {
 
 std::vector<Schedule> schedules(const kernel::Problem& problem, const Hardware& hardware) {
-  if (problem.product() != nullptr) return product_schedules(problem, hardware);
+  if (problem.product() != nullptr) {
+    std::vector<Schedule> all = product_schedules(problem, hardware);
+    std::ranges::move(tma_schedules(problem, hardware), std::back_inserter(all));
+    return all;
+  }
   if (problem.attention() != nullptr) return attention_schedules(problem, hardware);
   if (problem.direct() != nullptr) return direct_schedules(problem);
   return fused_schedules(problem, hardware);
@@ -36,16 +42,33 @@ Passes passes_of(const KernelSource& source, const Sizes& sizes) {
 
 std::vector<std::string> own_tactics(const kernel::Problem& problem, const Sizes& sizes,
                                      const Hardware& hardware, size_t count) {
-  std::multimap<double, std::string> ranked;
-  for (const Schedule& schedule : schedules(problem, hardware)) {
-    if (const double cost = schedule.cost(sizes); cost != INFINITY)
-      ranked.emplace(cost, schedule.name);
+  const std::vector<Schedule> all = schedules(problem, hardware);
+  std::multimap<double, const Schedule*> ranked;
+  for (const Schedule& schedule : all) {
+    if (const double cost = schedule.cost(sizes); cost != INFINITY) ranked.emplace(cost, &schedule);
   }
+  const auto leader = std::ranges::find_if(ranked, [](auto& at) { return at.second->can_lead; });
+  if (leader == ranked.end()) return {};
+  const double best = ranked.begin()->first;
+  // A short search leaves out what the cost model puts far behind a tactic of the other kind.
+  const auto is_outclassed = [&](double cost, const Schedule& schedule) {
+    constexpr size_t kShortSearch = 8;
+    return count <= kShortSearch && schedule.can_lead != ranked.begin()->second->can_lead &&
+           cost > 1.4 * best;
+  };
   // Tactics that differ only after the slash are close kin. Two of them say enough about the rest.
   std::map<std::string, int> kin;
+  std::array<size_t, 2> room{count / 2, count};
   std::vector<std::string> names;
-  for (const auto& [cost, name] : ranked) {
-    if (names.size() < count && ++kin[name.substr(0, name.find('/'))] <= 2) names.push_back(name);
+  const auto add = [&](const Schedule& schedule) {
+    size_t& left = room.at(schedule.can_lead ? 1 : 0);
+    if (left == 0 || ++kin[schedule.name.substr(0, schedule.name.find('/'))] > 2) return;
+    --left;
+    names.push_back(schedule.name);
+  };
+  add(*leader->second);
+  for (const auto& [cost, schedule] : ranked) {
+    if (schedule != leader->second && !is_outclassed(cost, *schedule)) add(*schedule);
   }
   return names;
 }

@@ -27,7 +27,30 @@ struct Passes {
   size_t workspace = 0;
 };
 
-/// The kernel takes one struct: an address for each slot, and then the value of each symbol.
+/// How the copy engine sees one of the slots, whose elements have 16 bits. Axes are fastest first.
+struct TensorMap {
+  struct Axis {
+    Dim size;
+    Dim stride;
+    int box = 1;  ///< How much of it one copy takes.
+  };
+  /// An axis that a convolution's window moves along. Its corner goes from `low` to size + `high`.
+  struct Sweep {
+    Dim low;
+    Dim high;
+    int step = 1;
+  };
+
+  int slot = 0;
+  Dim offset;
+  std::vector<Axis> axes;
+  /// If there are any, they belong to the axes after the first, and a copy takes `pixels` corners.
+  std::vector<Sweep> sweeps;
+  int pixels = 0;
+};
+
+/// The kernel takes one struct: an address for each slot, and then the value of each symbol. Any
+/// tensor maps follow, from a multiple of their size.
 struct KernelSource {
   std::string name;
   std::string text;
@@ -37,12 +60,14 @@ struct KernelSource {
   int shared_bytes = 0;
   /// If set, it stands for `symbols` and `blocks`, and the workspace's address follows the slots'.
   std::function<Passes(const Sizes&)> passes;
+  std::vector<TensorMap> maps;
 };
 
 /// Leaves out launches that have no blocks.
 Passes passes_of(const KernelSource& source, const Sizes& sizes);
 
-/// At most `count` tactics, by the cost model's rank.
+/// By the cost model's rank: at most `count` tactics that may lead, one of which comes first, and
+/// half as many of those that use the copy engine or spread a reduction over a cluster.
 std::vector<std::string> own_tactics(const kernel::Problem& problem, const Sizes& sizes,
                                      const Hardware& hardware, size_t count);
 

@@ -93,7 +93,8 @@ Sizes sizes_of(const ir::Graph& graph, const std::vector<Tensor>& inputs) {
 }
 
 std::vector<Tensor> run_program(backend::Backend& backend, const ir::Graph& graph,
-                                const std::vector<Tensor>& inputs, int candidate) {
+                                const std::vector<Tensor>& inputs, int candidate,
+                                const std::string& product_tactic) {
   const Sizes sizes = sizes_of(graph, inputs);
   const kernel::Program program = kernel::lower(graph, backend.target());
   GuardedMemory memory(backend);
@@ -111,8 +112,9 @@ std::vector<Tensor> run_program(backend::Backend& backend, const ir::Graph& grap
   std::vector<void*> activations(program.buffers.size());
   for (const kernel::Step& step : program.steps) {
     const std::vector<std::string> tactics = backend.candidates(step.problem, sizes, kEveryTactic);
-    const backend::Routine& routine = *routines.emplace_back(
-        backend.prepare(step.problem, sizes, tactics[candidate % tactics.size()], code));
+    const bool named = !product_tactic.empty() && step.problem.product() != nullptr;
+    const backend::Routine& routine = *routines.emplace_back(backend.prepare(
+        step.problem, sizes, named ? product_tactic : tactics[candidate % tactics.size()], code));
     backend::Call call{.routine = &routine, .workspace = memory.allocate(routine.workspace(sizes))};
     for (int slot = 0; slot < std::ssize(step.buffers); ++slot) {
       const kernel::Buffer& buffer = program.buffers[step.buffers[slot]];
@@ -172,14 +174,14 @@ std::vector<Tensor> random_inputs(const ir::Graph& graph, const Sizes& sizes, st
 
 std::string difference_from(const std::vector<Tensor>& expected, backend::Backend& backend,
                             const ir::Graph& graph, const std::vector<Tensor>& inputs,
-                            int candidate) {
+                            int candidate, const std::string& product_tactic) {
   const auto report = [&](const std::string& what) {
     return fmt::format("{}\non {} with candidate {}, for\n{}", what, backend.fingerprint(),
                        candidate, ir::to_string(graph));
   };
   std::vector<Tensor> actual;
   try {
-    actual = run_program(backend, graph, inputs, candidate);
+    actual = run_program(backend, graph, inputs, candidate, product_tactic);
   } catch (const std::exception& error) {
     return report(error.what());
   }

@@ -18,7 +18,8 @@ Sizes sizes_of(const ir::Graph& graph, const std::vector<Tensor>& inputs);
 /// Each step uses its candidate number `candidate`, modulo how many it has. Memory starts as NaN,
 /// and a write just outside any buffer throws.
 std::vector<Tensor> run_program(backend::Backend& backend, const ir::Graph& graph,
-                                const std::vector<Tensor>& inputs, int candidate = 0);
+                                const std::vector<Tensor>& inputs, int candidate = 0,
+                                const std::string& product_tactic = {});
 
 /// Floats lie in [-1, 1), and integers in [-9, 9] or, if unsigned, in [0, 9].
 std::vector<Tensor> random_inputs(const ir::Graph& graph, const Sizes& sizes,
@@ -28,7 +29,7 @@ std::vector<Tensor> random_inputs(const ir::Graph& graph, const Sizes& sizes,
 /// and floats as close as the coarsest type in the graph allows.
 std::string difference_from(const std::vector<Tensor>& expected, backend::Backend& backend,
                             const ir::Graph& graph, const std::vector<Tensor>& inputs,
-                            int candidate);
+                            int candidate, const std::string& product_tactic = {});
 
 /// Expects no difference from ir::evaluate.
 void expect_matches_oracle_on(backend::Backend& backend, const ir::Graph& graph,

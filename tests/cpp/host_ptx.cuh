@@ -25,6 +25,7 @@ HOST_FUNCTION(atanh) HOST_FUNCTION(expm1)
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 template <class T> T pow(T a, T b) { return __builtin_pow(a, b); }
 template <class T> T fmod(T a, T b) { return __builtin_fmod(a, b); }
+inline float copysign(float a, float b) { return __builtin_copysignf(a, b); }
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
 // clang-format on
 }  // namespace host_math
@@ -94,6 +95,7 @@ T __shfl_xor_sync(u32 mask, T value, int distance) {
 char* shared_memory() { return block.shared; }
 float to_float(f16 x) { return __builtin_bit_cast(_Float16, x.bits); }
 float power_of_two(float x) { return __builtin_exp2f(x); }
+float reciprocal(float x) { return 1 / x; }
 void wait_for_previous_kernel() {}
 void prefetch(const void*) {}
 void commit_copies() {}
@@ -102,7 +104,7 @@ void wait_for_copies() {}
 u32 round_to_tf32(u32 bits) { return (bits + 0x1000) & ~0x1FFFU; }
 void sync_cluster() { __builtin_trap(); }
 template <class T>
-const T* in_block(const T*, int);
+T* in_block(T*, int);
 
 template <class T>
 u32 round_pair(float first, float second) {

@@ -57,8 +57,8 @@ INLINE void multiply_with_mma(float (&sums)[kM][kN][4], const char* a, const cha
 #if __CUDA_ARCH__ == 900
 
 // The address, the 1024 bytes between groups of eight lines, and the swizzle mode.
-INLINE u64 describe_tile(const char* tile) {
-  return (shared_address(tile) & 0x3FFFF) >> 4 | 1ULL << 16 | 64ULL << 32 | 1ULL << 62;
+INLINE u64 describe_tile(u32 address) {
+  return (address & 0x3FFFF) >> 4 | 1ULL << 16 | 64ULL << 32 | 1ULL << 62;
 }
 
 // wgmma reads shared memory through another proxy than the one that wrote it.
@@ -68,8 +68,8 @@ INLINE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" :
 template <class P, int kN>
 INLINE void start_wgmma(float (&sums)[kN][4], const char* a, const char* b) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  UNROLL for (int chunk = 0; chunk < 8; chunk += 2)
-      P::wgmma(sums, describe_tile(a) + chunk, describe_tile(b) + chunk);
+  UNROLL for (int chunk = 0; chunk < 8; chunk += 2) P::wgmma(
+      sums, describe_tile(shared_address(a)) + chunk, describe_tile(shared_address(b)) + chunk);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

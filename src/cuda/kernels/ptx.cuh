@@ -46,6 +46,12 @@ INLINE float power_of_two(float x) {
   return x;
 }
 
+// Within one unit in the last place, and without the branch that a division has.
+INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // With dependent launch a kernel starts before the one ahead of it has ended. Until this call it
 // may read weights, but not touch activations. Releasing the next kernel only afterwards keeps
 // just one kernel waiting at a time.
@@ -131,7 +137,7 @@ INLINE void sync_cluster() {
 
 // The same place in the shared memory of another block of the cluster.
 template <class T>
-INLINE const T* in_block(const T* pointer, int block) {
+INLINE T* in_block(T* pointer, int block) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(block));
   return pointer;
 }

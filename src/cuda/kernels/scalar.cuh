@@ -136,6 +136,19 @@ INLINE void store_packet(T* target, const Value (&values)[N]) {
 INLINE i32 quotient(i32 a, i32 b) { return static_cast<u32>(a) / static_cast<u32>(b); }
 INLINE i64 quotient(i64 a, i64 b) { return static_cast<u64>(a) / static_cast<u64>(b); }
 
+INLINE f64 reciprocal(f64 x) { return 1 / x; }
+
+// erf to float32's absolute precision, which is all that a sum with 1 keeps. It takes half the
+// instructions of erff. The polynomial is a minimax fit of -log2(erfc(t)) / t, within 6e-8 of erfc.
+INLINE f32 erf_beside_one(f32 x) {
+  constexpr f32 kFit[] = {4.53585162e-5F,  -4.45507001e-4F, 1.48943963e-3F, 7.74632732e-4F,
+                          -2.82536838e-2F, 0.148481622F,    0.918416381F,   1.62790859F};
+  const f32 t = fabs(x);
+  f32 sum = kFit[0];
+  UNROLL for (int i = 1; i < 8; ++i) sum = sum * t + kFit[i];
+  return copysign(1 - power_of_two(-sum * t), x);
+}
+
 #define UNARY(name, result)    \
   template <class T>           \
   INLINE auto fn_##name(T a) { \
@@ -176,7 +189,7 @@ UNARY(expm1, expm1(a))
 UNARY(log1p, log1p(a))
 UNARY(erf, erf(a))
 UNARY(tanh, tanh(a))
-UNARY(sigmoid, T(1) / (T(1) + exp(-a)))
+UNARY(sigmoid, reciprocal(T(1) + exp(-a)))
 UNARY(softplus, (a > T(0) ? a : T(0)) + log1p(exp(-fabs(a))))
 UNARY(sin, sin(a))
 UNARY(cos, cos(a))

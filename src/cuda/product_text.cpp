@@ -1,0 +1,95 @@
+#include "cuda/product_text.h"
+
+#include "core/fail.h"
+#include "core/tensor.h"
+#include "cuda/schedules.h"
+
+namespace burnish::cuda {
+
+using kernel::Problem;
+using kernel::Product;
+
+bool has_vector_loads(const Product& p) {
+  const Dims& b = p.b.strides;
+  return provably_multiple(p.depth, static_cast<int64_t>(16 / size_of(p.dtype))) &&
+         is_aligned(p.a, p.dtype) && is_aligned(p.b, p.dtype) && b[2] == 1 &&
+         (p.taps() == 1 || b[3] == p.depth);
+}
+
+std::optional<Dim> matrix_row_stride(const Product& p) {
+  if (p.window.empty()) return p.a.strides[1];
+  Dim expected = p.a.strides.back();
+  for (size_t i = p.window.size(); i-- > 0;) {
+    const kernel::WindowAxis& axis = p.window[i];
+    if (axis.size != 1 || axis.step != 1 || axis.before != 0 || axis.input != axis.output ||
+        p.a.strides[3 + i] != expected)
+      return std::nullopt;
+    expected = expected * axis.input;
+  }
+  if (p.batch != 1 || (p.images != 1 && p.a.strides[1] != expected)) return std::nullopt;
+  return p.a.strides.back();
+}
+
+std::string wgmma_function(int columns, DType dtype) {
+  const int count = columns / 2;
+  std::vector<std::string> registers;
+  std::vector<std::string> operands;
+  for (int i = 0; i < count; ++i) {
+    registers.push_back(fmt::format("%{}", i));
+    operands.push_back(fmt::format("\"+f\"(c[{}][{}])", i / 4, i % 4));
+  }
+  return fmt::format(
+      "static INLINE void wgmma(float (&c)[{0}][4], u64 a, u64 b) {{\n"
+      "asm volatile(\"wgmma.mma_async.sync.aligned.m64n{1}k16.f32.{2}.{2} {{{3}}}, %{4}, %{5}, 1, "
+      "1, 1, 0, 0;\" : {6} : \"l\"(a), \"l\"(b));\n}}\n",
+      columns / 8, columns, short_name(dtype), fmt::join(registers, ","), count, count + 1,
+      fmt::join(operands, ","));
+}
+
+std::string geometry_functions(const Product& p, const FormulaPrinter& f) {
+  std::vector<std::string> axes;
+  for (size_t i = 0; i < p.window.size(); ++i) {
+    const kernel::WindowAxis& axis = p.window[i];
+    const Dim last = (axis.output - 1) * axis.step + (axis.size - 1) * axis.dilation - axis.before;
+    axes.push_back(fmt::format("{{{}, {}, {}, {}, {}, {}, {}, {}}}", f(axis.input), f(axis.output),
+                               f(p.a.strides[3 + i]), f(axis.before), axis.size, axis.step,
+                               axis.dilation,
+                               axis.before != 0 || !provably_le(last + 1, axis.input)));
+  }
+  std::string text = "static INLINE Geometry<Index, kRank> geometry(const Params& p) {\nreturn {";
+  for (const Dim number :
+       {p.rows(), p.columns, p.depth, Dim(p.taps()), p.a.strides[0], p.a.strides[1], p.b.strides[0],
+        p.b.strides[1], p.b.strides[2], p.b.strides[3]}) {
+    text += f(number) + ", ";
+  }
+  text += fmt::format("{{{}}}}};\n}}\n", fmt::join(axes, ", "));
+  for (const auto& [name, operand] : {std::pair{"a", p.a}, {"b", p.b}}) {
+    text += fmt::format("static INLINE const Element* {}(const Params& p) {{ return {} + {}; }}\n",
+                        name, f.pointer(operand.slot), f(operand.offset));
+  }
+  return text;
+}
+
+std::string epilogue_functions(const Problem& problem, FormulaPrinter& formulas, int width) {
+  const BodyPrinter body(problem, formulas, problem.kernel.outer.back(), width);
+  const int store = static_cast<int>(problem.kernel.body.size()) - 1;
+  const int result = problem.kernel.body[store].operands[0];
+  std::string values;
+  std::string prefetches;
+  for (int i = 0; i < store; ++i) {
+    values += body.declare(i) + body.compute(i);
+    if (body.is_weight_load(i)) prefetches += body.prefetch(i);
+  }
+  return fmt::format(
+      "using Result = {1};\n"
+      "static INLINE void prefetch_weights({0}) {{\n{2}}}\n"
+      "static INLINE void finish({0}, const float (&sums)[kWidth], Result (&result)[kWidth]) "
+      "{{\n{3}{4}}}\n"
+      "static INLINE void store({0}, const Result (&result)[kWidth]) {{\n{5}}}\n",
+      "const Params& p, Index batch, Index row, Index column",
+      value_type(problem.kernel.body[result].dtype), prefetches, values,
+      body.for_lanes(fmt::format("result[lane] = {};\n", body.value(result))),
+      body.store(store, "result"));
+}
+
+}  // namespace burnish::cuda

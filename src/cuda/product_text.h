@@ -1,0 +1,25 @@
+// What the schedules of products share: facts about the operands, and parts of the struct that
+// specializes a kernel.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "cuda/printer.h"
+
+namespace burnish::cuda {
+
+/// The depth that one step of a main loop takes.
+constexpr int kLineBytes = 128;
+
+/// Whether both operands are whole, aligned 16-byte vectors along the depth.
+bool has_vector_loads(const kernel::Product& p);
+/// The elements between rows of `a`, if it is a plain matrix, as under a one-pixel window.
+std::optional<Dim> matrix_row_stride(const kernel::Product& p);
+
+std::string wgmma_function(int columns, DType dtype);
+std::string geometry_functions(const kernel::Product& p, const FormulaPrinter& f);
+/// Each call of these handles `width` neighbouring columns.
+std::string epilogue_functions(const kernel::Problem& problem, FormulaPrinter& formulas, int width);
+
+}  // namespace burnish::cuda
