@@ -26,8 +26,11 @@ struct Teams {
   int width = 1;
   int team = 1;
   int threads = 128;
+  /// The blocks of a cluster over which each team is spread.
+  int blocks = 1;
 
-  int teams() const { return threads / team; }
+  int members_in_block() const { return team / blocks; }
+  int teams() const { return threads / members_in_block(); }
   Dim outer_items(const Kernel& kernel) const {
     return product(kernel::extents(kernel.outer)) / (rows ? 1 : width);
   }
@@ -52,10 +55,13 @@ class FusedWriter {
     for (int i = 0; i < size(); ++i) {
       if (kernel_.body[i].kind != Kind::store) text_ += body_.declare(i);
     }
+    const bool has_room = trips_ > 0 && trips_ * shape_.width * shape_.threads <= 8192;
     std::vector<int> weights;
     for (int i = 0; i < size(); ++i) {
-      if (body_.is_weight_load(i) && (trips_ > 0 || !body_.is_inner(i))) weights.push_back(i);
+      if (body_.is_weight_load(i) && (has_room || !body_.is_inner(i))) weights.push_back(i);
     }
+    // A block may write to another's shared memory only once that one has started.
+    if (shape_.blocks > 1) text_ += "sync_cluster();\n";
     // A lone thread has too much to hold already, and no barrier for its loads to wait behind.
     if (shape_.team > 1 || kernel_.inner.empty()) write_values(weights, "");
     text_ += "wait_for_previous_kernel();\n";
@@ -70,11 +76,13 @@ class FusedWriter {
     }
     write_store(size() - 1);
 
-    KernelSource source = formulas_.kernel(
-        "team.cuh", "", fmt::format("__launch_bounds__({})", shape_.threads), text_);
-    source.blocks = ceil_div(shape_.outer_items(problem_.kernel), Dim(shape_.teams()));
+    std::string attributes = fmt::format("__launch_bounds__({})", shape_.threads);
+    if (shape_.blocks > 1) attributes += fmt::format(" __cluster_dims__({}, 1, 1)", shape_.blocks);
+    KernelSource source = formulas_.kernel("team.cuh", "", attributes, text_);
+    source.blocks =
+        ceil_div(shape_.outer_items(problem_.kernel), Dim(shape_.teams())) * shape_.blocks;
     source.threads = shape_.threads;
-    source.shared_bytes = shape_.team > 1 ? 8 * shape_.threads : 0;
+    source.shared_bytes = shape_.team > 1 ? shared_bytes_ : 0;
     return source;
   }
 
@@ -104,14 +112,17 @@ class FusedWriter {
   /// A team past the end repeats the last point and stores nothing, so it still meets the barriers.
   void write_position() {
     const std::string count = formulas_(shape_.outer_items(problem_.kernel));
-    text_ += fmt::format("const int member = threadIdx.x / {} % {};\n", spacing(), shape_.team);
-    text_ += fmt::format("const Index team = Index(blockIdx.x) * {0} + threadIdx.x / {1} % {0};\n",
-                         shape_.teams(), shape_.rows ? shape_.team : 1);
+    text_ += fmt::format("const int member = blockIdx.x % {0} * {1} + threadIdx.x / {2} % {1};\n",
+                         shape_.blocks, shape_.members_in_block(), spacing());
+    text_ +=
+        fmt::format("const Index team = Index(blockIdx.x / {2}) * {0} + threadIdx.x / {1} % {0};\n",
+                    shape_.teams(), shape_.rows ? shape_.members_in_block() : 1, shape_.blocks);
     text_ += fmt::format(
         "const bool active = team < {0};\nconst Index item = active ? team : {0} - 1;\n", count);
     text_ += unflatten(kernel_.outer, "item");
   }
 
+  int board_bytes() const { return 8 * shape_.blocks * shape_.teams(); }
   int spacing() const { return shape_.rows ? 1 : shape_.teams(); }
 
   void mark_needed(int i, std::vector<bool>& needed) const {
@@ -151,6 +162,7 @@ class FusedWriter {
     std::vector<int> operands;
     std::string updates;
     std::string totals;
+    std::string cluster_totals;
     for (const int i : reductions) {
       const Instr& instr = kernel_.body[i];
       const std::string_view combine = info(combiner(instr.reduction)).name;
@@ -159,13 +171,25 @@ class FusedWriter {
       const std::string update = fmt::format("{0} = fn_{1}({0}, {2});\n", body_.value(i), combine,
                                              body_.value(instr.operands[0]));
       updates += shape_.rows || body_.has_lanes(i) ? body_.for_lanes(update) : update;
-      const std::string total = fmt::format(
-          "{0} = reduce_team<{1}, {2}>({0}, [](auto a, auto b) {{ return fn_{3}(a, b); }});\n",
-          body_.value(i), shape_.team, spacing(), combine);
-      totals += body_.has_lanes(i) ? body_.for_lanes(total) : total;
+      const auto each = [&](const std::string& text) {
+        return body_.has_lanes(i) ? body_.for_lanes(text) : text;
+      };
+      const std::string function =
+          fmt::format("[](auto a, auto b) {{ return fn_{}(a, b); }}", combine);
+      totals += each(fmt::format("{0} = reduce_team<{1}, {2}>({0}, {3});\n", body_.value(i),
+                                 shape_.members_in_block(), spacing(), function));
+      if (shape_.blocks == 1) continue;
+      const std::string board = fmt::format(
+          "ClusterTotals<{}, {}, {}>({} + {} * {})", value_type(instr.dtype), shape_.blocks,
+          shape_.teams(), shared_bytes_, body_.has_lanes(i) ? "lane" : "0", board_bytes());
+      shared_bytes_ += board_bytes() * shape_.width;
+      totals += each(fmt::format("{}.post({});\n", board, body_.value(i)));
+      cluster_totals +=
+          each(fmt::format("{} = {}.combined({});\n", body_.value(i), board, function));
     }
     write_values(operands, updates);
     text_ += totals;
+    if (shape_.blocks > 1) text_ += "sync_cluster();\n" + cluster_totals;
     for (const int i : reductions) done_[i] = true;
   }
 
@@ -192,6 +216,7 @@ class FusedWriter {
   const Kernel& kernel_;
   std::vector<bool> done_;
   std::string text_;
+  int shared_bytes_ = 8 * shape_.threads;
 };
 
 /// Whether the memory that the reductions read is contiguous along the inner domain.
@@ -219,10 +244,15 @@ double estimate(const Problem& problem, const Teams& shape, const Hardware& hard
   // Neighbouring threads should cover whole cache lines.
   const double run = bytes * (shape.rows ? shape.team : shape.teams());
   const double access = (4 + bytes) * std::max(1.0, 128 / run);
-  const double meeting =
-      std::log2(shape.team) * (shape.rows ? 1 : shape.width) + (shape.team > 32 ? 8 : 0);
-  const double work = trips * access + meeting;
-  return work * (1 + outer * shape.team / (256.0 * hardware.multiprocessors));
+  const double meeting = std::log2(shape.members_in_block()) * (shape.rows ? 1 : shape.width) +
+                         (shape.team > 32 ? 8 : 0) + (shape.blocks > 1 ? 40 : 0);
+  const int passes =
+      trips * shape.width > kMostResident ? std::ranges::max(kernel::stages(problem.kernel)) : 1;
+  const double work = trips * access * std::max(passes, 1) + meeting;
+  // A few large blocks crowd their own multiprocessors, and leave the others idle.
+  const double crowd =
+      std::max(outer * shape.team / hardware.multiprocessors, shape.threads - 128.0);
+  return work * (1 + crowd / 256);
 }
 
 }  // namespace
@@ -237,18 +267,28 @@ std::vector<Schedule> fused_schedules(const Problem& problem, const Hardware& ha
                         : widest_run(shape.variable.extent(), size_of(problem.dtype()) > 4 ? 4 : 8);
 
   std::vector<Schedule> schedules;
+  const auto add = [&] {
+    const char* family = kernel.inner.empty() ? "pointwise" : shape.rows ? "rows" : "columns";
+    const bool spread = shape.blocks > 1;
+    schedules.push_back({spread ? fmt::format("cluster_{}:v{}t{}/c{}", family, shape.width,
+                                              shape.members_in_block(), shape.blocks)
+                                : fmt::format("{}:v{}t{}", family, shape.width, shape.team),
+                         [&problem, shape, hardware](const Sizes& sizes) {
+                           return estimate(problem, shape, hardware, sizes);
+                         },
+                         [&problem, shape] { return FusedWriter(problem, shape).write(); },
+                         !spread});
+  };
+  const int most_blocks = hardware.capability == 90 ? 8 : 1;
   for (shape.width = widest; shape.width >= std::max(widest / 4, 1); shape.width /= 2) {
-    const int64_t inner = shape.inner_items(kernel).range().high;
-    for (shape.team = 1;
-         shape.team <= (shape.rows ? 1024 : 256) && shape.team / 2 < std::max<int64_t>(inner, 1);
-         shape.team *= 2) {
-      shape.threads = shape.rows ? std::max(128, shape.team) : std::clamp(8 * shape.team, 128, 512);
-      const char* family = kernel.inner.empty() ? "pointwise" : shape.rows ? "rows" : "columns";
-      schedules.push_back({fmt::format("{}:v{}t{}", family, shape.width, shape.team),
-                           [&problem, shape, hardware](const Sizes& sizes) {
-                             return estimate(problem, shape, hardware, sizes);
-                           },
-                           [&problem, shape] { return FusedWriter(problem, shape).write(); }});
+    const int64_t inner = std::max<int64_t>(shape.inner_items(kernel).range().high, 1);
+    for (int members = 1; members <= (shape.rows ? 1024 : 256); members *= 2) {
+      shape.threads = shape.rows ? std::max(128, members) : std::clamp(8 * members, 128, 512);
+      const bool may_spread = members >= (shape.rows ? 256 : 32);
+      for (shape.blocks = 1; shape.blocks <= (may_spread ? most_blocks : 1); shape.blocks *= 2) {
+        shape.team = members * shape.blocks;
+        if (shape.team / 2 < inner) add();
+      }
     }
   }
   return schedules;

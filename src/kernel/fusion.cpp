@@ -91,7 +91,8 @@ class Grouper {
       const NodeId last = members.back();
       if (const std::vector<NodeId> maps = closed_maps(last); !maps.empty()) {
         members.insert(members.end(), maps.begin(), maps.end());
-        useful = members.size() - (widens(members.back()) ? 1 : 0);
+        const size_t left_out = widens(members.back()) ? 1 : 0;
+        if (maps.size() > left_out) useful = members.size() - left_out;
         continue;
       }
       if (!uses_.single(last)) break;

@@ -57,6 +57,18 @@ int64_t inherited_axis(const ir::Graph& graph, const Node& node,
   return kRowMajor;
 }
 
+/// If the value's one reader merges `axis` with those before it, as a group norm's channels are,
+/// they all stay together.
+int64_t first_merged_axis(const ir::Graph& graph, const ir::Uses& uses, NodeId id, int64_t axis) {
+  if (!graph[id].is<ir::Map>() || !uses.single(id)) return axis;
+  const Node& reader = graph[uses.consumers(id).front()];
+  if (!reader.is<ir::Reshape>()) return axis;
+  for (const AxisGroup& group : match_axes(graph[id].type.shape, reader.type.shape)) {
+    if (std::cmp_equal(group.from_end, axis + 1)) return static_cast<int64_t>(group.from_begin);
+  }
+  return axis;
+}
+
 }  // namespace
 
 std::vector<Shape> choose_axis_orders(const ir::Graph& graph, const ir::Uses& uses) {
@@ -83,7 +95,10 @@ std::vector<Shape> choose_axis_orders(const ir::Graph& graph, const ir::Uses& us
       axis = fastest[uses.consumers(id).front()];
     }
     Shape order = ir::axis_range(0, node.type.rank());
-    if (axis != kRowMajor) std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
+    if (axis != kRowMajor) {
+      const int64_t first = first_merged_axis(graph, uses, id, axis);
+      std::rotate(order.begin() + first, order.begin() + axis + 1, order.end());
+    }
     // With the heads side by side, the projection that follows reads the result in place.
     orders.push_back(node.is<ir::Attention>() ? Shape{0, 2, 1, 3} : order);
   }

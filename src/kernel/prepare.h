@@ -6,6 +6,10 @@
 
 namespace burnish::kernel {
 
+/// Does the scale, bias and activation after a group norm while the channels are still split into
+/// groups, where they fuse with it.
+ir::Graph extend_norms(ir::Graph graph);
+
 /// Spells out the composites, and the anchors that tensor cores do not serve.
 ir::Graph decompose(const ir::Graph& graph);
 

@@ -45,6 +45,28 @@ TEST(Fusion, ConvTakesBiasResidualAndActivation) {
               ElementsAre("pointwise", "conv"));
 }
 
+std::string group_norm_block(const std::string& results) {
+  return conv_block(R"(
+    groups = reshape biased shape=[n,2,4,5,5]
+    normal = norm groups axes=[2,3,4] epsilon=1e-5
+    merged = reshape normal shape=[n,8,5,5]
+    gain = constant f32[1,8,1,1]
+    scaled = mul merged gain
+    gate = sigmoid scaled
+    active = mul scaled gate
+    y = conv active w)" +
+                    std::string(kSame) + results);
+}
+
+TEST(Fusion, GroupNormTakesItsScaleAndActivationOnTheGpu) {
+  EXPECT_THAT(kinds(lowered(group_norm_block("return y"), true)),
+              ElementsAre("pointwise", "conv", "reduce", "conv"));
+}
+
+TEST(Fusion, GroupNormEndsAtAValueThatIsAlsoAnOutput) {
+  EXPECT_GT(lowered(group_norm_block("return y scaled merged"), true).steps.size(), 5);
+}
+
 TEST(Fusion, EpilogueEndsAtAValueThatIsAlsoAnOutput) {
   EXPECT_THAT(steps(conv_block("y = relu biased\n return y biased")),
               ElementsAre("pointwise", "conv", "pointwise", "pointwise"));

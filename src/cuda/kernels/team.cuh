@@ -32,3 +32,26 @@ INLINE T reduce_team(T value, Combine combine) {
   }
   return value;
 }
+
+// Where the blocks of a cluster tell each other their totals. Between `post` and `combined` they
+// must meet. A block has kTeams teams, whose threads take turns.
+template <class T, int kBlocks, int kTeams>
+struct ClusterTotals {
+  T* totals;
+
+  INLINE explicit ClusterTotals(int offset)
+      : totals(reinterpret_cast<T*>(shared_memory() + offset) + threadIdx.x % kTeams) {}
+
+  INLINE void post(T total) const {
+    const int block = threadIdx.x / kTeams;
+    if (block < kBlocks) *in_block(totals + blockIdx.x % kBlocks * kTeams, block) = total;
+  }
+
+  template <class Combine>
+  INLINE T combined(Combine combine) const {
+    T value = totals[0];
+    UNROLL for (int block = 1; block < kBlocks; ++block) value =
+        combine(value, totals[block * kTeams]);
+    return value;
+  }
+};
