@@ -1,20 +1,24 @@
-"""Makes Burnish and its peer ready to be timed on one workload, each in a process of its own."""
+"""Makes Burnish and its peer ready to be timed on one workload."""
 
 from __future__ import annotations
 
 import dataclasses
 import faulthandler
 import fcntl
+import gc
+import itertools
 import logging
 import os
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import burnish
 import peers
@@ -55,13 +59,15 @@ class CardLock:
         fcntl.flock(self._descriptor, fcntl.LOCK_SH)
         try:
             yield
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
         finally:
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
 
-def median_ms(call: peers.Call, device: str) -> float:
+def median_ms(call: peers.Call, device: str, seconds: float = 0.5) -> float:
     if device != "cpu":
-        return peers.median_ms(call)
+        return peers.median_ms(call, seconds)
     times = []
     for _ in range(3):
         start = time.perf_counter()
@@ -70,21 +76,52 @@ def median_ms(call: peers.Call, device: str) -> float:
     return sorted(times)[1]
 
 
-def prepare_peer(name: str, args: Namespace, lock: CardLock, report: Report) -> Measure:
+def load(name: str, device: str, lock: CardLock) -> tuple[workloads.Workload, torch.Tensor]:
+    """The workload in FP16, and the FP32 model's output."""
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    with lock.shared():
+        if name in workloads.FILL_THE_CARD:
+            model, inputs = workloads.load(name, device)
+            with Widened():
+                expected = model(*inputs).cpu()
+        else:
+            model, inputs = workloads.load(name, device, torch.float32)
+            expected = model(*inputs).cpu()
+        halves = tuple(x.half() if x.is_floating_point() else x for x in inputs)
+        model.half()
+        torch.cuda.empty_cache()
+    return (model, halves), expected
+
+
+class Widened(TorchDispatchMode):
+    """Runs an FP16 model in FP32, with one weight widened at a time."""
+
+    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(
+            torch.Tensor,
+            lambda x: x.float() if x.dtype == torch.float16 else x,
+            (args, kwargs or {}),
+        )
+        return function(*args, **kwargs)
+
+
+def prepare_peer(
+    workload: workloads.Workload, args: Namespace, lock: CardLock, report: Report
+) -> Measure:
+    model, inputs = workload
     if args.device == "cpu":
-        model, inputs = workloads.load(name, "cpu", torch.float32)
         return lambda: {"peer_ms": median_ms(lambda: model(*inputs), "cpu")}
 
     peers.configure(max(4, (os.cpu_count() or 1) // len(args.names)), lock)
-    with lock.shared():
-        model, inputs = peers.load_channels_last(name)
-        torch.cuda.synchronize()
     with lock:  # cuDNN times its algorithms in the first call.
         model(*inputs)
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()
     start = time.perf_counter()
     compiled = torch.compile(model)
     compiled(*inputs)
+    torch.cuda.empty_cache()
     report({"peer_compile_s": time.perf_counter() - start})
 
     def call() -> object:
@@ -97,30 +134,6 @@ def prepare_peer(name: str, args: Namespace, lock: CardLock, report: Report) -> 
     return measure
 
 
-def export(
-    name: str, device: str, path: Path, lock: CardLock
-) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-    """Writes the FP32 model. Returns its inputs and PyTorch's output, on the host."""
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.allow_tf32 = False
-    with lock.shared():
-        model, inputs = workloads.load(name, device, torch.float32)
-        expected = model(*inputs).cpu()
-        named = {f"input{index}": value.cpu() for index, value in enumerate(inputs)}
-        model.cpu()
-        torch.cuda.empty_cache()
-    torch.onnx.export(
-        model,
-        tuple(named.values()),
-        path,
-        input_names=list(named),
-        output_names=["output"],
-        dynamo=True,
-        verbose=False,
-    )
-    return named, expected
-
-
 def keep_log(path: Path) -> None:
     handler = logging.FileHandler(path, "w")
     handler.setFormatter(logging.Formatter("%(relativeCreated)8d ms  %(message)s"))
@@ -129,58 +142,79 @@ def keep_log(path: Path) -> None:
     log.addHandler(handler)
 
 
-def build_and_load(
-    model: Path, halves: list[str], args: Namespace, report: Report
-) -> burnish.Engine:
-    start = time.perf_counter()
-    built = burnish.build(
-        model,
-        device=args.device,
-        precision="fp16",
-        io_formats=dict.fromkeys(halves, "float16"),
-        optimization_level=args.optimization_level,
-        disabled_libraries=args.disable_library,
-        progress=False,
-    )
-    report({"build_s": time.perf_counter() - start, "tactics_timed": built.stats.tactics_timed})
-    report({"layers": [dataclasses.asdict(layer) for layer in built.layers()]})
-    built.save(model.with_suffix(".engine"))
-    del built
+def compile_alone(
+    name: str, workload: workloads.Workload, args: Namespace, lock: CardLock, report: Report
+) -> burnish.CompiledModule:
+    """Takes the card once the kernels are compiled, which is just before any is timed."""
+    waits = []
+    with ExitStack() as held:
 
-    start = time.perf_counter()
-    engine = burnish.load(model.with_suffix(".engine"), device=args.device, progress=False)
+        def take_card(phase: str, done: int, total: int) -> None:
+            if phase == "compiling" and done == total and not waits:
+                start = time.perf_counter()
+                held.enter_context(lock)
+                waits.append(time.perf_counter() - start)
+
+        fast = burnish.compile(
+            *workload,
+            require_full_compilation=True,
+            weights="borrow" if name in workloads.FILL_THE_CARD else "copy",
+            optimization_level=args.optimization_level,
+            disabled_libraries=args.disable_library,
+            progress=take_card,
+        )
+    (engine,) = fast.engines
     report(
         {
-            "load_s": time.perf_counter() - start,
-            "timed_at_load": engine.stats.tactics_timed,
-            "compiled_at_load": engine.stats.kernels_compiled,
+            "capture_s": fast.report.capture_seconds,
+            "build_s": fast.report.build_seconds - sum(waits),
+            "tactics_timed": engine.stats.tactics_timed,
         }
     )
-    return engine
+    report({"layers": [dataclasses.asdict(layer) for layer in engine.layers()]})
+    return fast
 
 
-def prepare_ours(name: str, args: Namespace, lock: CardLock, report: Report) -> Measure:
-    model = args.scratch / f"{name}.onnx"
-    inputs, expected = export(name, args.device, model, lock)
-    inputs = {key: x.half() if x.is_floating_point() else x for key, x in inputs.items()}
-    halves = [key for key, x in inputs.items() if x.is_floating_point()]
-    if args.log_dir:
-        keep_log(args.log_dir / f"{name}.log")
+def prepare_ours(
+    fast: burnish.CompiledModule, inputs: tuple[torch.Tensor, ...], expected: torch.Tensor
+) -> Measure:
+    device = fast.device.type
+    copies = itertools.cycle([tuple(x.clone() for x in inputs) for _ in range(3)])
 
-    with lock:
-        context = build_and_load(model, [*halves, "output"], args, report).create_context()
-        output = torch.empty(expected.shape, dtype=torch.float16, device=args.device)
-        for key, value in (*inputs.items(), ("output", output)):
-            context.bind(key, value.to(args.device))
+    def measure() -> Figures:
+        figures = {"call_ms": median_ms(lambda: fast(*next(copies)), device)}
+        outputs = [fast(*inputs)]
 
-        def measure() -> Figures:
-            milliseconds = median_ms(context.enqueue, args.device)
-            # The run that is checked takes the same path as those that were timed.
-            output.fill_(float("nan"))
-            context.enqueue()
-            difference = output.cpu().double() - expected.double()
-            error = float(difference.norm() / expected.double().norm())
-            return {"ours_ms": milliseconds, "error": error}
+        def call() -> None:
+            outputs[1:] = [fast(*inputs)]
 
-        report(measure())
+        # Replayed from the caller's graph, as the peer is. Both ways of running are checked.
+        replay = call if device == "cpu" else peers.as_cuda_graph(call)
+        figures["ours_ms"] = median_ms(replay, device)
+        errors = [(y.cpu().double() - expected).norm() / expected.double().norm() for y in outputs]
+        return {**figures, "error": float(torch.stack(errors).max())}
+
     return measure
+
+
+def prepare(
+    name: str, sides: list[str], args: Namespace, lock: CardLock, report: Report
+) -> Measure:
+    measures = []
+    if "ours" in sides:
+        if args.log_dir:
+            keep_log(args.log_dir / f"{name}.log")
+        workload, expected = load(name, args.device, lock)
+        fast = compile_alone(name, workload, args, lock, report)
+        with lock.shared():
+            measures.append(prepare_ours(fast, workload[1], expected))
+        if "peer" not in sides:
+            del workload
+            gc.collect()
+            torch.cuda.empty_cache()
+    else:
+        with lock.shared():
+            workload = peers.load_channels_last(name, args.device)
+    if "peer" in sides:
+        measures.append(prepare_peer(workload, args, lock, report))
+    return lambda: {key: value for measure in measures for key, value in measure().items()}

@@ -76,8 +76,8 @@ def configure(threads: int, lock: Any) -> None:
     autotune_under(lock)
 
 
-def load_channels_last(name: str) -> workloads.Workload:
-    model, inputs = workloads.load(name)
+def load_channels_last(name: str, device: str = "cuda") -> workloads.Workload:
+    model, inputs = workloads.load(name, device)
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(inputs[0].dim())
     return (model.to(memory_format=layout) if layout else model), inputs
 

@@ -1,6 +1,6 @@
 """Times Burnish and torch.compile in FP16 in one run, and checks Burnish against the FP32 model.
 
-Workloads export and compile side by side, while a lock keeps each build alone on the card. The
+Workloads compile side by side, while a lock keeps each tuner alone on the card. The
 figures in the table are taken last, one at a time, with nothing else running. The table goes to
 standard output, and each figure to standard error as it comes. It exits with 1 if a row failed.
 """
@@ -24,14 +24,11 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-DEFAULT_ROWS = [
-    "resnet50-b1",
-    "resnet50-b128",
-    "vit-b16-b1",
-    "vit-b16-b64",
-    "bert-base-b1",
-    "bert-base-b64",
-]
+import torch
+
+import contenders
+import workloads
+
 TOLERANCE = 5e-3
 FINAL_SECONDS_PER_ROW = 5
 
@@ -45,15 +42,10 @@ def work(name: str, side: str, args: argparse.Namespace, pipe: Connection) -> No
     faulthandler.enable()
     warnings.simplefilter("ignore")
     try:
-        import torch
-
-        import contenders
-
         torch.set_grad_enabled(False)
         torch.set_num_threads(2)
         lock = contenders.CardLock(args.scratch / "lock", args.build_seconds)
-        prepare = contenders.prepare_ours if side == "ours" else contenders.prepare_peer
-        measure = prepare(name, args, lock, pipe.send)
+        measure = contenders.prepare(name, side.split("+"), args, lock, pipe.send)
         pipe.send({"device": "cpu" if args.device == "cpu" else torch.cuda.get_device_name()})
         pipe.send(None)
         pipe.recv()
@@ -67,7 +59,7 @@ def work(name: str, side: str, args: argparse.Namespace, pipe: Connection) -> No
 
 
 class Worker:
-    """The process that runs one side of one row."""
+    """The process that runs one side of one row, or both if they must share the weights."""
 
     def __init__(self, name: str, side: str, args: argparse.Namespace, row: Row) -> None:
         self.name, self.side, self.args, self.row = name, side, args, row
@@ -129,9 +121,14 @@ def finish_phase(workers: list[Worker], deadline: float) -> None:
 
 def run_rows(args: argparse.Namespace) -> dict[str, Row]:
     rows: dict[str, Row] = {name: {} for name in args.names}
-    sides = ["ours"] if args.no_peer else ["ours", "peer"]
+
+    def sides(name: str) -> list[str]:
+        if args.no_peer:
+            return ["ours"]
+        return ["ours+peer"] if name in workloads.FILL_THE_CARD else ["ours", "peer"]
+
     deadline = time.monotonic() + args.seconds
-    workers = [Worker(name, side, args, rows[name]) for name in rows for side in sides]
+    workers = [Worker(name, side, args, rows[name]) for name in rows for side in sides(name)]
     try:
         finish_phase(workers, deadline - FINAL_SECONDS_PER_ROW * len(rows))
         for worker in workers:
@@ -160,9 +157,7 @@ def layer_table(name: str, layers: list[Row]) -> str:
 
 
 def problems(row: Row) -> list[str]:
-    found = [
-        f"{side}: {row[key]}" for side in ("ours", "peer") if (key := f"{side}_failure") in row
-    ]
+    found = [f"{key}: {reason}" for key, reason in row.items() if key.endswith("_failure")]
     if "error" in row and not row["error"] <= TOLERANCE:
         found.append(f"its error is {row['error']:.1e}, and the limit is {TOLERANCE:.0e}")
     return found
@@ -184,15 +179,16 @@ def markdown(rows: dict[str, Row], mean: float | None) -> str:
         ("Burnish, ms", "ours_ms", ".3f"),
         ("Peer ÷ Burnish", "ratio", ".2f"),
         ("Relative L2 error", "error", ".1e"),
-        ("Build, s", "build_s", ".1f"),
-        ("Load, s", "load_s", ".2f"),
+        ("Plain call, ms", "call_ms", ".3f"),
+        ("Capture, s", "capture_s", ".0f"),
+        ("Build, s", "build_s", ".0f"),
     ]
     table = [["Workload", *(title for title, _, _ in columns)], ["---"] * (len(columns) + 1)]
     for name, row in rows.items():
         cells = (format(row[key], spec) if key in row else "-" for _, key, spec in columns)
         table.append([name, *cells])
     if mean is not None:
-        table.append(["Geometric mean", "", "", f"{mean:.2f}", "", "", ""])
+        table.append(["Geometric mean", "", "", f"{mean:.2f}", "", "", "", ""])
     lines = [f"| {' | '.join(cells)} |" for cells in table]
     lines += [f"\n{name} failed: {text}" for name, row in rows.items() for text in problems(row)]
     return "\n".join(lines)
@@ -201,7 +197,13 @@ def markdown(rows: dict[str, Row], mean: float | None) -> str:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", default=DEFAULT_ROWS, metavar="WORKLOAD", help="from workloads.py")
+    add(
+        "names",
+        nargs="*",
+        default=list(workloads.WORKLOADS),
+        metavar="WORKLOAD",
+        help="from workloads.py",
+    )
     add("--no-peer", action="store_true", help="time Burnish only")
     add("--layers", action="store_true", help="print each layer's tactic and tuned time")
     add("--log-dir", type=Path, help="keep each build's debug log in this folder")

@@ -87,6 +87,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "sd14-unet-b2": sd14_unet,
     "pythia-12b-t20": pythia_12b,
 }
+# These do not fit on the card in FP32, or twice.
+FILL_THE_CARD = {"pythia-12b-t20"}
 
 
 @torch.no_grad()

@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 Report = Callable[[str, int, int], object]
 Progress = bool | Report
 
-_QUIET_SECONDS = 0.9
+_QUIET_SECONDS = 0.7
 _TERMINAL_SECONDS = 0.2
-_LOG_SECONDS = 0.9
+_LOG_SECONDS = 0.8
 
 
 class _Display:
