@@ -247,7 +247,8 @@ struct Attention {
   double scale = 1;
   /// Whether a row whose softmax is NaN, as a fully masked one is, gives zeros.
   bool zero_masked_rows = false;
-  /// Whether a last operand, int64 [batch], says how many keys count. The others are never read.
+  /// Whether a last operand, int64 that broadcasts to [batch, queries], says how many keys each
+  /// query sees. Keys that none sees are never read, and a query that sees none gives zeros.
   bool key_counts = false;
   void fields(auto&& f) {
     f("scale", scale);

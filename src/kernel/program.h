@@ -82,7 +82,7 @@ struct AttentionProblem {
   Operand v;
   Operand result;
   std::optional<Operand> bias;        ///< Its slot gives its type, which is one of the same three.
-  std::optional<Operand> key_counts;  ///< Of int64, with the batch's stride.
+  std::optional<Operand> key_counts;  ///< Of int64. Strides: batch and query, or 0.
 };
 
 /// A primitive that no fused kernel expresses: a Scatter, Cumulate, TopK or Suppress.
@@ -104,8 +104,8 @@ struct Slot {
 struct Problem {
   std::vector<Slot> slots;
   /// With a Product, the kernel is its epilogue, and has exactly the outer variables batch, row and
-  /// column, and no inner ones. With the other anchors it is empty. An anchor's operands are never
-  /// inputs or outputs, and a Product's `b` has a slot of its own.
+  /// column, and no inner ones. With the other anchors it is empty. A Product's operands are never
+  /// inputs or outputs, and its `b` has a slot of its own.
   std::variant<std::monostate, Product, AttentionProblem, DirectProblem> anchor;
   Kernel kernel;
 
@@ -131,7 +131,8 @@ struct Step {
 };
 
 /// Steps run in order. Several may each write a part of one buffer. Inputs and outputs are dense
-/// and row-major, and each has exactly one buffer; an output is never read.
+/// and row-major, and each has exactly one buffer; an output is never read. The exception is an
+/// input that is updated in place, which has one more buffer for each later state.
 struct Program {
   std::vector<Buffer> buffers;
   std::vector<Step> steps;
