@@ -391,7 +391,7 @@ class Assembler {
 }  // namespace
 
 Program lower(const ir::Graph& graph, const Target& target) {
-  ir::Graph prepared = decompose(target.vector_operands ? extend_norms(graph) : graph);
+  ir::Graph prepared = decompose(target.vector_operands ? arrange_group_norms(graph) : graph);
   if (target.vector_operands) prepared = pad_channels(prepared);
   while (true) {
     const ir::Graph staged = add_stages(prepared, target);

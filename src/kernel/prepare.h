@@ -7,8 +7,8 @@
 namespace burnish::kernel {
 
 /// Does the scale, bias and activation after a group norm while the channels are still split into
-/// groups, where they fuse with it.
-ir::Graph extend_norms(ir::Graph graph);
+/// groups, where they fuse with it. A norm with very large groups is spread over several kernels.
+ir::Graph arrange_group_norms(ir::Graph graph);
 
 /// Spells out the composites, and the anchors that tensor cores do not serve.
 ir::Graph decompose(const ir::Graph& graph);

@@ -63,6 +63,24 @@ TEST(Fusion, GroupNormTakesItsScaleAndActivationOnTheGpu) {
               ElementsAre("pointwise", "conv", "reduce", "conv"));
 }
 
+TEST(Fusion, ALargeGroupNormIsAveragedInStagesAndStoresNoDifferences) {
+  const kernel::Program program = lowered(R"(
+    x = input f16[1,16,128,130]
+    shifted = exp x
+    w = constant f16[16,16,1,1]
+    c = conv shifted w size=[1,1] step=[1,1] dilation=[1,1] before=[0,0] after=[0,0]
+    groups = reshape c shape=[1,2,8,128,130]
+    normal = norm groups axes=[2,3,4] epsilon=1e-5
+    merged = reshape normal shape=[1,16,128,130]
+    y = tanh merged
+    return y)",
+                                          true);
+  EXPECT_THAT(kinds(program), ElementsAre("pointwise", "conv", "reduce", "reduce", "reduce",
+                                          "reduce", "pointwise", "pointwise"));
+  for (const kernel::Buffer& buffer : program.buffers)
+    EXPECT_TRUE(buffer.dtype == DType::float16 || buffer.elements.value() <= 2048);
+}
+
 TEST(Fusion, GroupNormEndsAtAValueThatIsAlsoAnOutput) {
   EXPECT_GT(lowered(group_norm_block("return y scaled merged"), true).steps.size(), 5);
 }
