@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -70,6 +71,24 @@ def test_padding_counts_though_the_example_had_none(fast, model, device, left):
     wanted = model(**batch).logits[real]
     for got in (fast(batch), fast(**batch), fast(batch.input_ids.int(), real)):
         assert_close(got.logits[real], wanted)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copied_cache_goes_on_growing(fast, model, device, copied):
+    ids = tokens(2, 8, device)
+    cache = copied(fast(ids[:, :5]).past_key_values)
+    fast(ids[:, 5:], past_key_values=cache, cache_position=torch.arange(5, 8, device=device))
+    for ours, theirs in zip(cache.layers, model(ids).past_key_values.layers, strict=True):
+        assert_close((ours.keys, ours.values), (theirs.keys, theirs.values))
+
+
+def test_the_weights_are_out_of_reach(fast, model):
+    first = next(fast.parameters())
+    assert (first.device, first.dtype, first.numel()) == (model.device, model.dtype, 0)
+    with pytest.raises(burnish.UnsupportedError, match="refit"):
+        fast.load_state_dict(model.state_dict(), strict=False)
+    with pytest.raises(NotImplementedError, match="in its engine"):
+        fast.resize_token_embeddings(200)
 
 
 def test_other_ways_to_call(fast, model, device):

@@ -89,6 +89,15 @@ def test_declared_shapes_are_kept_to(device):
     assert not fast.accepts(tokens(2, 7, device))
 
 
+def test_a_model_that_fixes_its_batch_keeps_its_limit(device):
+    sizes = TEXT | {"num_hidden_layers": 1, "n_positions": 12, "pad_token_id": None}
+    model = make("GPT2ForSequenceClassification", device, **sizes)  # It refuses to pad.
+    fast, longest = compiled(model), tokens(1, 12, device)
+    assert fast.engines
+    assert_close(fast(longest).logits, model(longest).logits)
+    assert not fast.accepts(tokens(1, 13, device))
+
+
 def test_a_vision_model_takes_any_batch(device):
     model = make("ViTModel", device, **ONE_LAYER, image_size=16, patch_size=8)
     images = torch.randn(3, 3, 16, 16, device=device)
@@ -153,6 +162,15 @@ def test_t5(device, tmp_path):
     fast.refit(model)
     burnish.save_model(fast, tmp_path / "saved")
     assert_same_tokens(burnish.load_model(tmp_path / "saved"), model, batch, 10, num_beams=3)
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize("name", ["BartModel", "MBartForConditionalGeneration"])
+def test_a_denoiser_decodes_its_own_input(name, device):
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    model = make(name, device, vocab_size=VOCABULARY, d_model=32, **sizes)
+    batch = padded(device, left=False)
+    assert_close(compiled(model)(**batch)[0], model(**batch)[0])
 
 
 @pytest.mark.full_size

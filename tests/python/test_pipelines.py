@@ -205,6 +205,8 @@ def test_what_cannot_be_served_says_why(fast, pipe, device, tmp_path):
         fast.unet.enable_freeu(0.9, 0.2, 1.2, 1.4)
     with pytest.raises(burnish.InputError, match="cannot be called alone"):
         fast.unet.conv_in(inputs[0])
+    with pytest.raises(burnish.InputError, match="then refit"):
+        fast.unet.load_state_dict({}, strict=False)
     with pytest.raises(burnish.InputError, match="compiled already"):
         burnish.compile(fast, PROMPTS)
 

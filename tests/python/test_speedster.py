@@ -18,6 +18,7 @@ import diffusion
 from burnish._speedster import metrics, search, settings, torch_subject
 from burnish._speedster.placement import twin_on
 from burnish._speedster.samples import Sample
+from tiny_transformers import TEXT, WIDE, assert_same_tokens, make, padded, tokens
 
 QUICK = {"optimization_level": 0, "progress": False}
 TEXTS = ["a b c", "b c a a", "c c", "a b a b c", "b a c", "c a b b"]
@@ -286,6 +287,37 @@ encoded, logits = torch.load("expected.pt")
 assert torch.equal(burnish.load_model(".")(**encoded).logits, logits)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_a_classifier_needs_no_cache(device):
+    model = make("GPT2ForSequenceClassification", device, **TEXT | {"num_hidden_layers": 1})
+    fast = optimize(model, [{"input_ids": tokens(1, 5)}], device, metric_drop_ths=0)
+    assert comparison(fast).chosen.backend == "Burnish"
+    assert_close(fast(**padded(device)).logits, model(**padded(device)).logits)
+
+
+@pytest.mark.full_size
+def test_a_model_that_generates_keeps_its_cache(device):
+    model = make("RobertaForCausalLM", device, **WIDE, is_decoder=True)
+    data = [{"input_ids": tokens(1, 5)}]
+    assert optimize(model, data, device, metric_drop_ths=0) is model
+    assert "no key-value cache" in comparison(model).candidates[0].reason
+    model.config.use_cache = False
+    fast = optimize(model, data, device, metric_drop_ths=0)
+    assert comparison(fast).chosen.backend == "Burnish"
+    (note,) = fast.report.notes
+    assert "positions in a way of its own; generate() needs position_ids" in note
+    assert_close(fast(**padded(device)).logits, model(**padded(device)).logits)
+
+
+@pytest.mark.parametrize("labelled", [False, pytest.param(True, marks=pytest.mark.full_size)])
+def test_an_encoder_decoder_takes_tokenizer_outputs(labelled, device):
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4}
+    model = make("T5ForConditionalGeneration", vocab_size=100, decoder_start_token_id=0, **sizes)
+    data = [({"input_ids": tokens(1, n)}, tokens(1, n - 2) if labelled else None) for n in (4, 6)]
+    fast = optimize(model.to(device), data, device, metric_drop_ths=0)
+    assert comparison(fast).chosen.backend == "Burnish"
+    assert_same_tokens(fast, model, padded(device, left=False), 10)
 
 
 def test_a_hugging_face_original_is_saved_whole(tokenizer, tmp_path):

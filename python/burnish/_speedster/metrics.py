@@ -89,11 +89,16 @@ class Metric:
     of_output: Callable[[Any, Any, Any], float | None]
 
     def of_sample(self, original: Any, optimized: Any, label: Any) -> float:
-        """The worst output's score. A key-value cache is an output to the default metric only."""
-        before, after = tensors.named(original, "output"), tensors.named(optimized, "output")
+        """The worst output's score. A key-value cache is an output to the default metric only.
+
+        A compiled model that cannot continue a sequence, such as a classifier, returns no cache.
+        """
+        cached = tensors.has_cache(optimized)
+        before = tensors.named(original, "output", caches=cached)
+        after = tensors.named(optimized, "output")
         for name, tensor in before.items():
             _check_comparable(name, tensor, after.get(name))
-        scored = tensors.named(original, "output", caches=self is NUMERIC_PRECISION)
+        scored = tensors.named(original, "output", caches=cached and self is NUMERIC_PRECISION)
         scores = [self.of_output(before[name], after[name], label) for name in scored]
         numbers = [score for score in scores if score is not None]
         if not numbers:

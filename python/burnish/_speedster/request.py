@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +22,9 @@ class Request:
     dynamic_info: object
     settings: Settings
 
-    def samples(self) -> Samples:
-        return samples.split(
-            samples.read(self.input_data, self.tokenizer, self.tokenizer_args, self.batch_size)
-        )
+    def samples(self, complete: Callable[[Sample], Sample] = lambda sample: sample) -> Samples:
+        read = samples.read(self.input_data, self.tokenizer, self.tokenizer_args, self.batch_size)
+        return samples.split(map(complete, read))
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,10 @@ def _parts(value: Any) -> Iterator[tuple[object, Any]]:
         yield from ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
 
 
+def has_cache(value: Any) -> bool:
+    return _is_cache(value) or any(has_cache(part) for _, part in _parts(value))
+
+
 def leaves(value: Any, path: str, *, caches: bool = True) -> Iterator[tuple[str, Any]]:
     """Everything that is no container, under a name such as "output.logits"."""
     if _is_cache(value) and not caches:

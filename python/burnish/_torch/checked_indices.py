@@ -46,7 +46,7 @@ def check_range(indices: Tensor, low: int, high: int) -> None:
         raise IndexError(f"an index is outside the range {low} to {high - 1}")
 
 
-class CheckedIndices(TorchDispatchMode):
+class CheckedIndices(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Raises on the host what a kernel would assert. Each check waits for the device."""
 
     supports_higher_order_operators = True

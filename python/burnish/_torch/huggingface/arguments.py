@@ -48,6 +48,8 @@ def by_name(kind: type, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Argum
         if named.get(name) is not None:
             raise InputError(f'the argument "{name}" is given twice')
         named[name] = value
+    if "cache_position" not in defaults_of(kind):
+        named.pop("cache_position", None)  # Older decoding loops pass it, and models ignore it.
     return {name: value for name, value in named.items() if value is not None}
 
 
@@ -65,6 +67,11 @@ def with_config_defaults(arguments: Arguments, config: Any) -> Arguments:
 
 
 def not_built_for(name: str, value: object) -> InputError:
+    if name == "labels":
+        return InputError(
+            'the model was not compiled for the argument "labels"; leave it out and compute the '
+            "loss from the logits, or give burnish.compile an example that has labels"
+        )
     what = f"{name}={value!r}" if is_setting(value) else f'the argument "{name}"'
     return InputError(
         f"the model was not compiled for {what}; compile it with that among the example inputs"

@@ -85,6 +85,10 @@ class Buffers:
         self.named = numbered("cache", self.tensors)
         self._shown: list[Tensor] = []
 
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy of a cache has no buffers, since pickling parts views from what they show."""
+        return type(None), ()
+
     def _views(self, length: int) -> list[Tensor]:
         views = {
             slot: iter(block[..., :length, :].unbind()) for slot, block in self._blocks.items()

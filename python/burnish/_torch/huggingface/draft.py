@@ -9,14 +9,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from burnish import _arguments as check
 from burnish._progress import reporting
 from burnish._torch.assemble import announce
 from burnish._torch.capture import CaptureError
 from burnish._torch.engines import with_less_memory
-from burnish._torch.huggingface.arguments import Arguments, Example, defaults_of
+from burnish._torch.huggingface.arguments import Example, defaults_of
 from burnish._torch.huggingface.cache_type import cache_type, with_cache_type
 from burnish._torch.huggingface.model import CompiledTransformer, Description, assemble
 from burnish._torch.huggingface.part import Part
@@ -25,7 +24,7 @@ from burnish._torch.huggingface.seq2seq import (
     for_decoder,
     for_encoder,
     ignores_mask,
-    shifted_labels,
+    with_decoder_tokens,
 )
 from burnish._torch.huggingface.step_capture import (
     capture_cross_projection,
@@ -48,6 +47,11 @@ class Draft:
 
     description: Description
     parts: Mapping[str, Part]
+
+    @property
+    def uncached(self) -> str:
+        """Why the model will have no cache, though it has in transformers, if that is so."""
+        return str(self.description.calls.get("forward", {}).get("uncached", ""))
 
     def build(self, options: CompileOptions) -> CompiledTransformer:
         description, parts = self._at_precision(options)
@@ -107,18 +111,9 @@ def _plan_decoder(twin: Any, example: Example, limit: int | None) -> _Plan:
     return {"step": asdict(layout)}, {"step": step}
 
 
-def _with_decoder_tokens(twin: Any, arguments: Arguments) -> Arguments:
-    if arguments.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}:
-        return arguments
-    if "labels" in arguments:
-        return arguments | {"decoder_input_ids": shifted_labels(twin, arguments["labels"])}
-    first = next(value for value in arguments.values() if isinstance(value, Tensor))
-    return arguments | {"decoder_input_ids": first.new_zeros((len(first), 1), dtype=torch.long)}
-
-
 def _plan_seq2seq(twin: Any, example: Example, limit: int | None) -> _Plan:
     arguments, ranges = declared_ranges(twin, example)
-    arguments = _with_decoder_tokens(twin, arguments)
+    arguments = with_decoder_tokens(twin, arguments)
 
     def encodes(name: str) -> bool:
         return for_encoder(name) and not (name == "attention_mask" and ignores_mask(twin.config))
@@ -146,7 +141,7 @@ def _plan_seq2seq(twin: Any, example: Example, limit: int | None) -> _Plan:
 def _plan_plain(twin: Any, example: Example, limit: int | None, uncached: str) -> _Plan:
     positions = None
     if twin.config.is_encoder_decoder and twin.can_generate() and not example.declares_shapes:
-        example = replace(example, arguments=_with_decoder_tokens(twin, example.arguments))
+        example = replace(example, arguments=with_decoder_tokens(twin, example.arguments))
     elif (
         twin.can_generate()
         and {"past_key_values", "attention_mask"} <= defaults_of(type(twin)).keys()

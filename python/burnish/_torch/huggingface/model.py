@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from burnish._errors import InputError, UnsupportedError
 from burnish._progress import Progress
 from burnish._torch import store
 from burnish._torch.huggingface import classes
-from burnish._torch.huggingface.arguments import by_name, with_config_defaults
+from burnish._torch.huggingface.arguments import by_name, defaults_of, with_config_defaults
 from burnish._torch.huggingface.cache import Buffers
 from burnish._torch.huggingface.decoder import Decoder, expect
 from burnish._torch.huggingface.plain import Interface, Plain
@@ -62,19 +62,29 @@ class CompiledTransformer(CompiledModule):
         self.name_or_path = self.config.name_or_path
         self.dtype = description.dtype
         self.device = next(iter(parts.values())).device
+        # For the scripts that learn a model's type and device from its first parameter.
+        empty = torch.empty(0, dtype=self.dtype, device=self.device)
+        self.placement = nn.Parameter(empty, requires_grad=False)
         self._description, self._parts = description, dict(parts)
         self._run = _runner(description, self.config, parts)
         self.report = sum((part.report for part in parts.values()), Report())
         self.report = replace(self.report, notes=(*self.report.notes, *self._limitations()))
 
     def _limitations(self) -> Iterator[str]:
-        length = self._run.interface.fixed_length if isinstance(self._run, Plain) else None
-        if length is not None:
+        if not isinstance(self._run, Plain):
+            return
+        interface = self._run.interface
+        if (length := interface.fixed_length) is not None:
             yield f"the model's code fixes the length at {length}; other lengths are refused"
-        if self._uncached:
-            unable = self.config.is_encoder_decoder or length is not None
-            generating = "needs the original model" if unable else "repeats the whole sequence"
-            yield f"there is no key-value cache, because {self._uncached}; generate() {generating}"
+        if not interface.uncached:
+            return
+        if self.config.is_encoder_decoder or length is not None:
+            generating = "needs the original model"
+        elif "position_ids" in defaults_of(self._description.kind).keys() - interface.inputs.keys():
+            generating = "needs position_ids among the example inputs"
+        else:
+            generating = "repeats the whole sequence"
+        yield f"there is no key-value cache, because {self._uncached}; generate() {generating}"
 
     @property
     def _uncached(self) -> str:
@@ -126,6 +136,15 @@ class CompiledTransformer(CompiledModule):
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         raise UnsupportedError("a compiled model has engines, not weights; use burnish.save_model")
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError("a compiled model has engines, not weights; use its refit")
+
+    def get_input_embeddings(self) -> NoReturn:
+        raise NotImplementedError(
+            "a compiled model's embeddings are in its engine; use the original model's, and "
+            "compile again if you change them"
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name == type(self).base_model_prefix and isinstance(self._run, Seq2Seq):  # type: ignore[attr-defined]

@@ -39,6 +39,7 @@ from burnish._torch.sizes import Range
 
 _TOKENS = ("input_ids", "inputs_embeds")
 _SEQUENCES = (*_TOKENS, "input_values", "input_features")
+_PER_TOKEN = ("attention_mask", "token_type_ids")
 _TYPICAL_BATCH = 8
 
 
@@ -61,11 +62,23 @@ class Interface:
 
 
 class _Forward(Wrapper):
-    def __init__(self, model: nn.Module, settings: Arguments, encoder: bool) -> None:
+    def __init__(
+        self, model: nn.Module, example: Arguments, settings: Arguments, encoder: bool
+    ) -> None:
         super().__init__(model)
         self._settings, self._encoder = settings, encoder
+        tokens = _token_shape(example, "", _TOKENS)
+        self._per_token = [
+            name for name in _PER_TOKEN if getattr(example.get(name), "shape", None) == tokens
+        ]
 
     def forward(self, **inputs: Any) -> Any:
+        # GPT-2 reshapes its mask, from which a trace cannot tell that it has the tokens' sizes.
+        for name in self._per_token:
+            for size, wanted in zip(
+                inputs[name].shape, _token_shape(inputs, "", _TOKENS), strict=True
+            ):
+                torch._check(size == wanted)  # type: ignore[no-untyped-call]
         model = self.wrapped().get_encoder() if self._encoder else self.wrapped()
         if "use_cache" in defaults_of(type(model)) or getattr(model.config, "use_cache", False):
             inputs["use_cache"] = False
@@ -127,14 +140,26 @@ def _varying_axes(
     return axes, tiers
 
 
-def _varying_part(module: nn.Module, inputs: Arguments, limit: int | None) -> Part:
+def _varying_part(
+    module: nn.Module, inputs: Arguments, limit: int | None, enlarge: bool = True
+) -> Part:
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     axes, tiers = _varying_axes(tensors, limit)
+    if not enlarge:
+        axes = {
+            name: {axis: tier for axis, tier in varying.items() if tensors[name].shape[axis] > 1}
+            for name, varying in axes.items()
+        }
     dims = {name: dict.fromkeys(varying, Dim.AUTO) for name, varying in axes.items()}
     profiles = profiles_of(tiers)
     part = Part.of(module, stand_ins(inputs, axes), dims, shapes_of(tensors, axes, profiles))
-    if part.captured is None:
+    if not enlarge:
         return part
+    # The model's code may fix an axis that was enlarged for the trace, or refuse the new size.
+    enlarged = any(tensors[name].shape[axis] == 1 for name in axes for axis in axes[name])
+    if part.captured is None:
+        as_given = _varying_part(module, inputs, limit, enlarge=False) if enlarged else part
+        return part if as_given.captured is None else as_given
     sizes = part.captured.traces[0].sizes
 
     def refusal(shapes: Mapping[str, Any]) -> str | None:
@@ -146,13 +171,8 @@ def _varying_part(module: nn.Module, inputs: Arguments, limit: int | None) -> Pa
         return sizes.objection([shapes[n][1] if n in shapes else shape for n, shape in wanted])
 
     near, rest = part.shapes[0], part.shapes[-1]
-    if refusal(near) is not None and any(1 in tensors[name].shape for name in axes):
-        # The model's code fixes an axis that was enlarged for the trace.
-        dims = {
-            name: {axis: Dim.AUTO for axis in varying if tensors[name].shape[axis] > 1}
-            for name, varying in axes.items()
-        }
-        return Part.of(module, inputs, dims, None)
+    if enlarged and refusal(near) is not None:
+        return _varying_part(module, inputs, limit, enlarge=False)
     if refusal(rest) is not None:
         tuned_as_example = {name: (rest[name][0], near[name][1], rest[name][2]) for name in rest}
         return replace(part, shapes=[near, tuned_as_example])
@@ -181,14 +201,15 @@ def capture_plain(
     given = {name: value for name, value in example.arguments.items() if name != "use_cache"}
     settings = {name: value for name, value in given.items() if is_setting(value)}
     inputs = {name: value for name, value in given.items() if name not in settings}
-    module = _Forward(twin, settings, encoder)
     implied = _implied_rules(model, inputs, positions)
     if example.declares_shapes:
         implied = {name: rule for name, rule in implied.items() if name in inputs}
+        module = _Forward(twin, inputs, settings, encoder)
         part = Part.of(module, inputs, example.dynamic_shapes, example.shapes)
     else:
         for name, rule in implied.items():
             inputs.setdefault(name, _imply(rule, inputs))
+        module = _Forward(twin, inputs, settings, encoder)
         part = _varying_part(module, inputs, limit or table_limit(model, decoder=False))
     types = {
         name: str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import inspect
 from typing import Any
 
 import torch
@@ -17,6 +19,9 @@ from burnish._torch.huggingface.plain import Plain
 from burnish._torch.module import CompiledModule
 
 _OF_THE_WHOLE = ("labels", "use_cache", "past_key_values", "encoder_outputs", "logits_to_keep")
+_DECODER_TOKENS = {"decoder_input_ids", "decoder_inputs_embeds"}
+# Given nothing for the decoder, these decode their own input.
+_DENOISERS = ("bart", "bigbird_pegasus", "led", "mbart", "mvp", "plbart")
 
 
 def for_encoder(name: str) -> bool:
@@ -32,12 +37,44 @@ def ignores_mask(config: Any) -> bool:
     return bool(config.model_type == "whisper")
 
 
-def shifted_labels(model: Any, labels: torch.Tensor) -> torch.Tensor:
+def _shifted_labels(model: Any, labels: torch.Tensor) -> torch.Tensor:
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):
         ids: torch.Tensor = model.prepare_decoder_input_ids_from_labels(labels)
         return ids
     ids = functional.pad(labels[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
     return ids.masked_fill(ids == -100, model.config.pad_token_id)
+
+
+def _shifted_input(config: Any, ids: torch.Tensor) -> torch.Tensor:
+    name = config.model_type
+    shift = importlib.import_module(
+        f"transformers.models.{name}.modeling_{name}"
+    ).shift_tokens_right
+    _, *special_tokens = inspect.signature(shift).parameters
+    shifted: torch.Tensor = shift(ids, *(getattr(config, token) for token in special_tokens))
+    return shifted
+
+
+def implied_decoder_tokens(model: Any, arguments: Arguments) -> Arguments:
+    """The decoder's tokens, if the call has none and the model would make them itself."""
+    if arguments.keys() & _DECODER_TOKENS:
+        return {}
+    if "labels" in arguments:
+        return {"decoder_input_ids": _shifted_labels(model, arguments["labels"])}
+    ids = arguments.get("input_ids")
+    if model.config.model_type in _DENOISERS and isinstance(ids, torch.Tensor):
+        return {"decoder_input_ids": _shifted_input(model.config, ids)}
+    return {}
+
+
+def with_decoder_tokens(model: Any, example: Arguments) -> Arguments:
+    """Completes an example that has only the encoder's inputs, as for `generate`."""
+    example = example | implied_decoder_tokens(model, example)
+    if example.keys() & _DECODER_TOKENS:
+        return example
+    first = next(value for value in example.values() if isinstance(value, torch.Tensor))
+    start = getattr(model.config, "decoder_start_token_id", None) or 0
+    return example | {"decoder_input_ids": first.new_full((len(first), 1), start, dtype=torch.long)}
 
 
 class Encoder(nn.Module):
@@ -94,8 +131,7 @@ class Seq2Seq:
 
         labels = arguments.get("labels")
         own = {name: value for name, value in arguments.items() if for_decoder(name)}
-        if labels is not None and not own.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}:
-            own["decoder_input_ids"] = shifted_labels(model, labels)
+        own |= implied_decoder_tokens(model, arguments)
         context |= numbered("cross", [each.to(self._cross.device) for each in cross])
         fields = self.decoder.step(own, cache.self_attention_cache, context)
         if not known:

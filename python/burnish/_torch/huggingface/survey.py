@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -96,8 +97,11 @@ def position_rule(model: Any, prefix: str, context: Arguments) -> str | None:
     unaided = _first_keys(model, padded)
     for rule in ("place", "unmasked"):
         positions = {f"{prefix}position_ids": default_positions(rule, mask, 4)}
-        if torch.allclose(_first_keys(model, padded | positions), unaided, 1e-3, equal_nan=True):
-            return rule
+        # A model that counts otherwise may have no embedding for these positions.
+        with contextlib.suppress(NoCacheError):
+            keys = _first_keys(model, padded | positions)
+            if torch.allclose(keys, unaided, 1e-3, equal_nan=True):
+                return rule
     raise NoCacheError("it numbers positions in a way of its own")
 
 

@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -89,6 +89,12 @@ class CompiledComponent(nn.Module):
                 "use it on the original pipeline, and then refit or compile again"
             )
         return value
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError(
+            f'"{self.interface.path}" is compiled, so its weights are in an engine; load these '
+            "into the original pipeline, and then refit"
+        )
 
     @contextmanager
     def cache_context(self, *args: Any, **kwargs: Any) -> Iterator[None]:
