@@ -1,11 +1,13 @@
 """Runs a PyTorch function through the ATen table alone, to compare it with eager PyTorch."""
 
+import json
+
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves, tree_map
 
 import burnish
-from burnish._torch import aten
+from burnish._torch import archive, aten, blueprint
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
@@ -32,6 +34,13 @@ def refusals(program):
     return {str(node.target): reason for node in calls if (reason := aten.refusal(node))}
 
 
+def network_of(graph, constants):
+    """By way of a stored blueprint, as a loaded module's refit makes it."""
+    _, recorded = blueprint.convert(graph, constants)
+    steps = archive._decode(json.loads(json.dumps(archive._encode(recorded.steps))))
+    return blueprint.Blueprint(recorded.opset, steps).network(constants)
+
+
 class Converted:
     """An exported program as an engine, called with the flat inputs."""
 
@@ -42,7 +51,7 @@ class Converted:
         specs = self.program.graph_signature.input_specs
         self.names = [spec.arg.name for spec in specs if spec.kind == InputKind.USER_INPUT]
         constants = {spec.arg.name: held[spec.target] for spec in specs if spec.target}
-        network = aten.to_network(self.program.graph_module, constants)
+        network = network_of(self.program.graph_module, constants)
         self.engine = burnish.build(
             network, device=device, optimization_level=0, progress=False, **options
         )

@@ -12,7 +12,7 @@ from torch.nn import functional as F  # noqa: N812
 
 import burnish
 from burnish._torch import aten
-from exported import Converted, assert_all_close, check, export, refusals
+from exported import Converted, assert_all_close, check, export, network_of, refusals
 
 ops = torch.ops.aten
 
@@ -189,12 +189,12 @@ def test_refusals_agree_with_conversion():
         "aten.lgamma.default": "Burnish has no converter for this operator",
     }
     with pytest.raises(burnish.UnsupportedError, match=r"adaptive_max_pool1d.*its result 1"):
-        aten.to_network(program.graph_module, {})
+        network_of(program.graph_module, {})
 
 
 def run_traced(graph, inputs, device="cpu"):
     names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
-    engine = burnish.build(aten.to_network(graph, {}), device=device, optimization_level=0)
+    engine = burnish.build(network_of(graph, {}), device=device, optimization_level=0)
     return list(engine.run(dict(zip(names, inputs, strict=True))).values())
 
 

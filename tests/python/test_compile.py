@@ -1,6 +1,7 @@
 """How a compiled module is called, against the module itself."""
 
 import collections
+import copy
 import dataclasses
 import gc
 import logging
@@ -126,8 +127,11 @@ def test_a_saved_module_is_called_alike(nested, device, tmp_path):
     assert loaded.report == fast.report
     with pytest.raises(burnish.InputError, match="1x4 to 8x4"):
         loaded(*nested_inputs(9, device))
-    with pytest.raises(burnish.InputError, match="cannot be refitted"):
-        loaded.refit(module)
+    other = Nested().to(device).eval()
+    loaded.refit(other)
+    assert_same_result(loaded(x, parts), other(x, parts))
+    with pytest.raises(burnish.UnsupportedError, match=r"use burnish\.save_model"):
+        copy.deepcopy(fast)
 
 
 def test_it_cannot_be_converted_but_can_be_a_part_of_a_model(nested, device):
@@ -406,6 +410,14 @@ def test_a_copy_lets_the_original_weights_go(device):
 def test_bad_options(options, message):
     with pytest.raises(burnish.InputError, match=message):
         quickly(mlp(), torch.ones(2, 4), **options)
+
+
+def test_torch_tensorrt_makes_the_caches_folder_and_tensors_from_inputs(tmp_path):
+    module, batch = mlp(), rows(1, 2, 5)
+    fast = quickly(module, batch, device="cpu", timing_cache_path=tmp_path / "new" / "cache")
+    x = batch.example_tensor("max_shape")
+    assert x.shape == batch.shape["max_shape"] == burnish.Input((5, 4)).shape == (5, 4)
+    assert_same(fast(x), module(x))
 
 
 def test_bad_inputs():

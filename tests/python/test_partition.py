@@ -205,6 +205,34 @@ def test_submodules_are_compiled_when_export_fails(device, tmp_path):
         quickly(module, (x, sign), require_full_compilation=True)
 
 
+class Accumulate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.from_numpy(x.numpy().cumsum(1))
+
+
+@torch.library.custom_op("burnish_test::no_fake", mutates_args=())
+def no_fake(x: torch.Tensor) -> torch.Tensor:
+    return x.cumsum(1)
+
+
+@pytest.mark.parametrize(
+    ("operator", "name"),
+    [(Accumulate.apply, "Accumulate"), (no_fake, "burnish_test.no_fake.default")],
+)
+def test_an_operator_that_cannot_be_traced_is_named(operator, name):
+    class Middle(nn.Module):
+        def forward(self, x):
+            return operator(x.detach())
+
+    module, x = mlp(Middle()), torch.randn(2, 4)
+    fast = quickly(module, torch.zeros(2, 4))
+    assert_same(fast(x), module(x))
+    assert (len(fast.engines), [item.operator for item in fast.report.left]) == (2, [name])
+    with pytest.raises(burnish.UnsupportedError, match=name):
+        quickly(module, x, require_full_compilation=True)
+
+
 def test_a_change_to_an_argument_is_not_lost():
     class Appends(nn.Module):
         def __init__(self):

@@ -21,15 +21,16 @@ from torch import fx
 
 from burnish._build import load
 from burnish._errors import InputError, UnsupportedError
+from burnish._torch.blueprint import Blueprint
 from burnish._torch.launcher import Launcher
-from burnish._torch.plan import Plan
+from burnish._torch.plan import Plan, Recipe
 from burnish._torch.signature import Signature
 from burnish._torch.sizes import Sizes
 from burnish._torch.split import retarget
 from burnish._torch.store import LoadContext
 from burnish._torch.trees import LEAF, Tree
 
-_TENSORS = "tensors.pt"
+_HELD, _UNLISTED = "tensors.pt", "refit.pt"
 _TORCH_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
 # A class is looked up only in a package that is already imported, or in one of these.
 _TRUSTED_PACKAGES = ("collections", "torch", "transformers", "diffusers")
@@ -244,6 +245,31 @@ def _decode_signature(data: Mapping[str, Any]) -> Signature:
     return Signature(tuple(data["positional"]), arguments, defaults, data["by_position"])
 
 
+def _encode_recipe(recipe: Recipe) -> Any:
+    return {
+        "blueprints": [[each.opset, _encode(each.steps)] for each in recipe.blueprints],
+        "keys": recipe.keys,
+        "dtypes": _encode(recipe.dtypes),
+        "state": sorted(recipe.state),
+    }
+
+
+def _decode_recipe(data: Mapping[str, Any], unlisted: Mapping[str, torch.Tensor]) -> Recipe:
+    blueprints = [Blueprint(opset, _decode(steps)) for opset, steps in data["blueprints"]]
+    dtypes = _decode(data["dtypes"])
+    return Recipe(blueprints, data["keys"], dtypes, unlisted, frozenset(data["state"]))
+
+
+def _read_tensors(file: Path, places: Any) -> Any:
+    try:
+        with torch.inference_mode(False):
+            return torch.load(file, map_location=places, weights_only=True)
+    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise InputError(f"{file} is damaged; save the module again") from error
+
+
 def _engine_file(folder: Path, plan: int, index: int) -> Path:
     return folder / f"{plan}-{index}.engine"
 
@@ -261,6 +287,7 @@ def write_plans(
                 "glue": _encode_graph(plan.glue),
                 "engine_inputs": [launcher.inputs for launcher in plan.launchers],
                 "written": plan.written,
+                "recipe": _encode_recipe(plan.recipe),
             }
             for plan in plans
         ],
@@ -269,7 +296,8 @@ def write_plans(
         for index, launcher in enumerate(plan.launchers):
             launcher.engine.save(_engine_file(folder, number, index))
     # One file, so that state which several plans share is shared again when it is read.
-    torch.save([dict(plan.held) for plan in plans], folder / _TENSORS)
+    torch.save([dict(plan.held) for plan in plans], folder / _HELD)
+    torch.save([dict(plan.recipe.unlisted) for plan in plans], folder / _UNLISTED)
     return manifest
 
 
@@ -277,14 +305,8 @@ def read_plans(
     folder: Path, manifest: Mapping[str, Any], device: torch.device, context: LoadContext
 ) -> tuple[Signature, list[torch.dtype], list[Plan]]:
     saved = torch.device(manifest["device"])
-    places = {str(saved): str(device)}
-    try:
-        with torch.inference_mode(False):
-            held = torch.load(folder / _TENSORS, map_location=places, weights_only=True)
-    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise InputError(f"{folder / _TENSORS} is damaged; save the module again") from error
+    held = _read_tensors(folder / _HELD, {str(saved): str(device)})
+    unlisted = _read_tensors(folder / _UNLISTED, "cpu")
     plans = []
     for number, (data, tensors) in enumerate(zip(manifest["plans"], held, strict=True)):
         glue = retarget(_decode_graph(data["glue"]), saved, device)
@@ -296,5 +318,6 @@ def read_plans(
             for i, inputs in enumerate(data["engine_inputs"])
         ]
         sizes, output = Sizes.from_json(data["sizes"]), _decode_tree(data["output"])
-        plans.append(Plan(sizes, output, glue, launchers, tensors, data["written"], None))
+        recipe = _decode_recipe(data["recipe"], unlisted[number])
+        plans.append(Plan(sizes, output, glue, launchers, tensors, data["written"], recipe))
     return _decode_signature(manifest["signature"]), _decode(manifest["dtypes"]), plans

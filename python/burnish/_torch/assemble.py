@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from burnish._errors import InputError, UnsupportedError
 from burnish._progress import reporting
 from burnish._torch.aten import node_name
+from burnish._torch.blueprint import Blueprint
 from burnish._torch.capture import Capture
 from burnish._torch.engines import (
     RefusedError,
@@ -26,7 +28,7 @@ from burnish._torch.plan import Plan, Recipe
 from burnish._torch.report import Leftover, Report, describe
 from burnish._torch.split import Segment, split
 from burnish._torch.trace import Trace
-from burnish._torch.weights import Keeper
+from burnish._torch.weights import Keeper, retained
 
 _log = logging.getLogger("burnish")
 
@@ -51,23 +53,27 @@ def _identity(segment: Segment) -> tuple[object, ...]:
 
 
 def _build_plan(
-    trace: Trace, options: CompileOptions, keeper: Keeper, earlier: list[Plan]
+    trace: Trace,
+    listed: Collection[str],
+    options: CompileOptions,
+    keeper: Keeper,
+    earlier: list[Plan],
 ) -> tuple[Plan, Report]:
-    """Partitions again each time that the library refuses a node."""
+    """Partitions again each time that a node is refused. `listed` has the state_dict's keys."""
     device = torch.device(str(options.device))
     refused: dict[str, str] = {}
-    built: dict[tuple[object, ...], Launcher] = {}
-    others = [launcher for plan in earlier for launcher in plan.launchers]
+    built: dict[tuple[object, ...], tuple[Launcher, Blueprint]] = {}
+    others = [launcher.engine for plan in earlier for launcher in plan.launchers]
     while True:
         parts = partition(trace, options, refused)
         require_nothing_left(parts.left, options)
         cut = split(trace, parts, device)
         segments = {_identity(segment): segment for segment in cut.segments}
-        built = {key: launcher for key, launcher in built.items() if key in segments}
+        built = {key: built[key] for key in segments if key in built}
         try:
             for key, segment in segments.items():
                 if key not in built:
-                    left = with_less_memory(options, (x.engine for x in [*others, *built.values()]))
+                    left = with_less_memory(options, others + [x.engine for x, _ in built.values()])
                     built[key] = build_launcher(segment, trace.weights, trace.sizes, left)
             break
         except RefusedError as error:
@@ -78,20 +84,21 @@ def _build_plan(
         tensor = trace.weights[name]
         place = device if tensor.device == trace.home else tensor.device
         held[name] = keeper.keep(tensor, place, name in state)
-    fixed = {
-        name: tensor.clone() if options.weights == "copy" else tensor
+    unlisted = {
+        name: tensor
         for name, tensor in trace.weights.items()
-        if name not in trace.keys
+        if not any(key in listed for key in trace.keys.get(name, ()))
     }
+    blueprints = [built[key][1] for key in segments]
     dtypes = {name: tensor.dtype for name, tensor in trace.weights.items()}
     plan = Plan(
         trace.sizes,
         trace.output,
         cut.glue,
-        [built[key] for key in segments],
+        [built[key][0] for key in segments],
         held,
         [index for index, name in enumerate(trace.inputs) if name in trace.mutated],
-        Recipe(cut.segments, trace.keys, dtypes, fixed, state),
+        Recipe(blueprints, trace.keys, dtypes, retained(unlisted, options.weights), state),
     )
     return plan, _report_of(parts)
 
@@ -136,7 +143,11 @@ def assemble(capture: Capture, options: CompileOptions, is_part: bool = False) -
                 reports.append(_report_of(partition(trace, options, {})))
             else:
                 plan, report = _build_plan(
-                    trace, replace(options, progress=progress), keeper, plans
+                    trace,
+                    capture.architecture.listed,
+                    replace(options, progress=progress),
+                    keeper,
+                    plans,
                 )
                 plans.append(plan)
                 reports.append(report)
@@ -144,5 +155,5 @@ def assemble(capture: Capture, options: CompileOptions, is_part: bool = False) -
         notes += ("the module's code differs when a varying axis is 1, so that has its own engine",)
     report = sum(reports, Report(notes=notes, capture_seconds=capture.seconds))
     report = replace(report, build_seconds=time.perf_counter() - start)
-    build = Build(capture.signature, capture.dtypes, plans, options, capture.state_shapes, is_part)
+    build = Build(capture.signature, capture.dtypes, plans, options, capture.architecture, is_part)
     return CompiledModule(build, device, report)

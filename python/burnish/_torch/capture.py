@@ -19,6 +19,7 @@ from burnish._torch.signature import Signature, declared_signature
 from burnish._torch.size_one import traces_of
 from burnish._torch.sizes import Sizes, holds
 from burnish._torch.trace import CaptureError, Subject, Trace
+from burnish._torch.weights import Architecture
 
 __all__ = ["Capture", "CaptureError", "Request", "capture", "capture_request", "request_of"]
 
@@ -37,15 +38,12 @@ class Request:
 
 @dataclass(frozen=True, eq=False)
 class Capture:
-    """Refers to the module's weights, and can be built any number of times.
-
-    `traces` has the general graph first. `state_shapes` describes the module's state_dict.
-    """
+    """Refers to the module's weights, and can be built many times. The first trace is general."""
 
     signature: Signature
     dtypes: Sequence[torch.dtype]
     traces: Sequence[Trace]
-    state_shapes: Mapping[str, tuple[int, ...]]
+    architecture: Architecture
     device: str
     notes: tuple[str, ...]
     seconds: float
@@ -134,12 +132,12 @@ def capture_request(request: Request) -> Capture:
             f"forward assigns to {', '.join(assigned[:3])}, which the compiled module does not: "
             "every call starts from the present values; keep state in a buffer, updated in place"
         )
-    state = subject.owner.state_dict(keep_vars=True)
+    read = {key for trace in traces for keys in trace.keys.values() for key in keys}
     return Capture(
         subject.signature,
         [example.tensor.dtype for example in request.examples],
         traces,
-        {key: tuple(getattr(value, "shape", ())) for key, value in state.items()},
+        Architecture.of(subject.owner, read, assigned),
         request.device,
         tuple(notes),
         time.perf_counter() - start,

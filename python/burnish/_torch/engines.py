@@ -16,6 +16,7 @@ from burnish._engine import Engine
 from burnish._errors import InputError, UnsupportedError
 from burnish._network import Network
 from burnish._torch import aten
+from burnish._torch.blueprint import Blueprint, convert
 from burnish._torch.launcher import Launcher
 from burnish._torch.options import CompileOptions
 from burnish._torch.sizes import Sizes, range_of
@@ -78,10 +79,6 @@ def _refusals(segment: Segment, error: InputError) -> dict[str, str]:
     return reasons
 
 
-def _network(segment: Segment, weights: Mapping[str, torch.Tensor]) -> Network:
-    return aten.to_network(segment.graph, {name: weights[name] for name in segment.constants})
-
-
 def _release_cached_memory(device: str) -> None:
     """The builder's budget is what the driver says is free."""
     if device != "cpu" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
@@ -92,18 +89,20 @@ def _release_cached_memory(device: str) -> None:
 
 def build_launcher(
     segment: Segment, weights: Mapping[str, torch.Tensor], sizes: Sizes, options: CompileOptions
-) -> Launcher:
+) -> tuple[Launcher, Blueprint]:
     profiles: list[Mapping[str, Sequence[Sequence[int]]]] = []
     for profile in sizes.profiles:
         ranges = {name: range_of(axes, profile) for name, axes in segment.inputs.items()}
         if ranges not in profiles:
             profiles.append(ranges)
     patterns = _layer_precisions(segment, options)
+    constants = {name: weights[name] for name in segment.constants}
     _release_cached_memory(str(options.device))
     while True:
         try:
+            network, blueprint = convert(segment.graph, constants)
             engine = _build(
-                segment, weights, replace(options, shapes=profiles, layer_precisions=patterns)
+                network, segment, replace(options, shapes=profiles, layer_precisions=patterns)
             )
         except InputError as error:
             # A module such as Dropout has nodes in the graph, and none in the network.
@@ -115,14 +114,12 @@ def build_launcher(
             else:
                 raise
         else:
-            return Launcher(engine, list(segment.inputs))
+            return Launcher(engine, list(segment.inputs)), blueprint
 
 
-def _build(
-    segment: Segment, weights: Mapping[str, torch.Tensor], options: CompileOptions
-) -> Engine:
+def _build(network: Network, segment: Segment, options: CompileOptions) -> Engine:
     return build(
-        _network(segment, weights),
+        network,
         device=str(options.device),
         precision=options.precision,
         layer_precisions=options.layer_precisions,
@@ -140,13 +137,16 @@ def _build(
 
 
 def refit_launcher(
-    old: Launcher, segment: Segment, weights: Mapping[str, torch.Tensor], options: CompileOptions
+    old: Launcher,
+    blueprint: Blueprint,
+    weights: Mapping[str, torch.Tensor],
+    options: CompileOptions,
 ) -> Launcher:
-    if not segment.constants:
+    if not blueprint.has_weights:
         return old
     _release_cached_memory(old.engine.device)
     engine = old.engine.refit(
-        _network(segment, weights),
+        blueprint.network(weights),
         weights=options.weights,
         memory_budget=options.memory_budget,
         progress=options.progress,

@@ -68,9 +68,22 @@ class Input:
         sizes = "" if self.min_shape == self.max_shape else sizes
         return f"Input({sizes}{self.max_shape}, dtype={self.dtype})"
 
-    def _sample(self, default: torch.dtype) -> torch.Tensor:
+    @property
+    def shape(self) -> Shape | dict[str, Shape]:
+        """For a range, its three shapes by the names of their keywords."""
+        if self.min_shape == self.max_shape:
+            return self.opt_shape
+        return {name: getattr(self, name) for name in ("min_shape", "opt_shape", "max_shape")}
+
+    def example_tensor(self, optimization_profile_field: str = "opt_shape") -> torch.Tensor:
+        """A tensor on the host, of "min_shape", "opt_shape" or "max_shape"."""
+        if optimization_profile_field not in ("min_shape", "opt_shape", "max_shape"):
+            raise InputError('example_tensor takes "min_shape", "opt_shape" or "max_shape"')
+        return self._sample(getattr(self, optimization_profile_field), torch.float32)
+
+    def _sample(self, shape: Shape, default: torch.dtype) -> torch.Tensor:
         low, high = self.tensor_domain
-        values = torch.rand(self.opt_shape, generator=torch.Generator().manual_seed(0))
+        values = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         dtype = self.dtype or default
         values = low + values * (high - low)
         return (values if dtype.is_floating_point else values.floor()).to(dtype)
@@ -130,7 +143,7 @@ def example_of(name: str, leaf: torch.Tensor | Input, weight_type: torch.dtype) 
         if leaf.layout is not torch.strided or leaf.is_meta or leaf.is_nested:
             raise InputError(f'the example for "{name}" must be a dense tensor with values')
         return Example(name, leaf.detach(), {})
-    tensor = leaf._sample(weight_type)
+    tensor = leaf._sample(leaf.opt_shape, weight_type)
     # Torch-TensorRT's scripts declare FP16 inputs for a module whose weights are FP32.
     narrow = tensor.is_floating_point() and tensor.itemsize < weight_type.itemsize
     axes = _varying(leaf.min_shape, leaf.max_shape)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
 import logging
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -107,6 +109,12 @@ def _set(options: dict[str, Any], name: str, value: Any, spelling: str) -> None:
     options[name] = value
 
 
+def _make_folder_for(cache: Any) -> None:
+    """As Torch-TensorRT does. If that fails, the build says that the folder is missing."""
+    with contextlib.suppress(OSError):
+        Path(check.path("timing_cache_path", cache)).parent.mkdir(parents=True, exist_ok=True)
+
+
 def resolve_options(keywords: Mapping[str, Any], also_known: Iterable[str] = ()) -> CompileOptions:
     """None stands for an option's default. What can be checked before a capture is checked here."""
     given = {name: value for name, value in keywords.items() if value is not None}
@@ -120,6 +128,8 @@ def resolve_options(keywords: Mapping[str, Any], also_known: Iterable[str] = ())
     for spelling, name in _RENAMED.items():
         if given.get(spelling):
             _set(options, name, given[spelling], spelling)
+    if given.get("timing_cache_path"):
+        _make_folder_for(given["timing_cache_path"])
     if precision := _precision(given.get("enabled_precisions")):
         _set(options, "precision", precision, "enabled_precisions")
     if "disable_tf32" in given and not given["disable_tf32"]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from burnish._core import Array
 from burnish._engine import Engine
+from burnish._errors import UnsupportedError
 from burnish._frameworks import HOST
 
 _borrow = Array._borrow
@@ -24,6 +25,12 @@ class Launcher:
         self._ports = [(name, types[name]) for name in inputs]
         self._dtypes = {info.name: getattr(torch, info.dtype) for info in engine.outputs}
         self._device = torch.device(engine.device)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "a compiled module cannot be pickled or deep-copied; use burnish.save_model and "
+            "burnish.load_model"
+        )
 
     def launch(self, *tensors: torch.Tensor) -> list[Any]:
         """Returns new tensors, and None for an output that overwrote its input."""

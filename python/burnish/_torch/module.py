@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -16,13 +16,14 @@ from burnish._errors import InputError
 from burnish._progress import Progress, reporting
 from burnish._torch import archive
 from burnish._torch.engines import refit_launcher, with_less_memory
+from burnish._torch.launcher import Launcher
 from burnish._torch.options import CompileOptions
 from burnish._torch.plan import Plan
 from burnish._torch.report import Report
 from burnish._torch.signature import Signature
 from burnish._torch.store import LoadContext
 from burnish._torch.trees import LEAF
-from burnish._torch.weights import Keeper, checked_state, new_weights
+from burnish._torch.weights import Architecture, Keeper, new_weights, retained
 
 _MOST_SHAPES_REMEMBERED = 4096
 
@@ -31,13 +32,13 @@ Runner = Callable[[list[torch.Tensor]], Any]
 
 @dataclass(frozen=True, eq=False)
 class Build:
-    """A call runs the first of `plans` that fits. `options` and `state_shapes` serve a refit."""
+    """A call runs the first of `plans` that fits. `options` and `architecture` serve a refit."""
 
     signature: Signature
     dtypes: Sequence[torch.dtype]
     plans: Sequence[Plan]
     options: CompileOptions
-    state_shapes: Mapping[str, tuple[int, ...]]
+    architecture: Architecture
     shares_state: bool = False
 
 
@@ -52,6 +53,25 @@ def _run_unless_aliased(plan: Plan, *tensors: torch.Tensor) -> Sequence[Any]:
                     "another argument; pass a copy as that one"
                 )
     return plan.run(*tensors)
+
+
+def _refitted_plan(
+    plan: Plan, weights: Mapping[str, torch.Tensor], keeper: Keeper, options: CompileOptions
+) -> Plan:
+    recipe = plan.recipe
+    changed = {name: weights[name] for name in recipe.unlisted if name in weights}
+    recipe = replace(recipe, unlisted={**recipe.unlisted, **retained(changed, options.weights)})
+    launchers: list[Launcher] = []
+    for old, blueprint in zip(plan.launchers, recipe.blueprints, strict=True):
+        left = with_less_memory(options, (launcher.engine for launcher in launchers))
+        launchers.append(refit_launcher(old, blueprint, {**weights, **recipe.unlisted}, left))
+    held = {
+        name: keeper.keep(weights[name], old.device, name in recipe.state)
+        if name in weights
+        else old
+        for name, old in plan.held.items()
+    }
+    return replace(plan, launchers=launchers, held=held, recipe=recipe)
 
 
 class CompiledModule(nn.Module):
@@ -163,29 +183,23 @@ class CompiledModule(nn.Module):
 
     def _refitted(self, source: Any) -> Build:
         build = self._build
-        recipes = [plan.recipe for plan in build.plans if plan.recipe is not None]
-        if not recipes:
-            raise InputError("a module that was loaded or only dry-run cannot be refitted")
-        state = checked_state(source, build.state_shapes)
-        all_weights = [new_weights(recipe, state) for recipe in recipes]
+        if not build.plans:
+            raise InputError("a dry run builds nothing to refit; compile without dryrun")
+        state = build.architecture.checked_state(source)
+        changes = [new_weights(plan.recipe, state) for plan in build.plans]
         keeper = Keeper(build.options.weights != "borrow", build.shares_state)
-        plans, engines = [], list[Engine]()
+        plans: list[Plan] = []
         with reporting(build.options.progress) as progress:
             options = replace(build.options, progress=progress)
-            for plan, recipe, weights in zip(build.plans, recipes, all_weights, strict=True):
-                launchers = []
-                for old, segment in zip(plan.launchers, recipe.segments, strict=True):
-                    left = with_less_memory(options, engines)
-                    launchers.append(refit_launcher(old, segment, weights, left))
-                    engines.append(launchers[-1].engine)
-                held = {
-                    name: keeper.keep(weights[name], tensor.device, name in recipe.state)
-                    if name in recipe.keys
-                    else tensor
-                    for name, tensor in plan.held.items()
-                }
-                plans.append(replace(plan, launchers=launchers, held=held))
+            for plan, weights in zip(build.plans, changes, strict=True):
+                left = with_less_memory(options, (x.engine for p in plans for x in p.launchers))
+                plans.append(_refitted_plan(plan, weights, keeper, left))
         return replace(build, plans=plans)
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        """The same as `refit`, so it needs every weight."""
+        self.refit(state_dict)
+        return nn.modules.module._IncompatibleKeys([], [])
 
     def _adopt(self, build: Build) -> None:
         # In this order, a call in another thread cannot put an old runner in the new table.
@@ -222,6 +236,7 @@ class CompiledModule(nn.Module):
         return {
             "device": str(self.device),
             "report": self.report.to_json(),
+            "architecture": asdict(build.architecture),
             **archive.write_plans(folder, build.signature, build.dtypes, build.plans),
         }
 
@@ -229,5 +244,6 @@ class CompiledModule(nn.Module):
     def _read(cls, folder: Path, manifest: dict[str, Any], context: LoadContext) -> CompiledModule:
         device = context.device_for(manifest["device"])
         signature, dtypes, plans = archive.read_plans(folder, manifest, device, context)
-        build = Build(signature, dtypes, plans, CompileOptions(), {})
+        architecture = Architecture(**manifest["architecture"])
+        build = Build(signature, dtypes, plans, CompileOptions(), architecture)
         return CompiledModule(build, device, Report.from_json(manifest["report"]))

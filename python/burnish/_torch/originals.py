@@ -15,8 +15,10 @@ import torch
 from torch import nn
 
 from burnish._errors import InputError, UnsupportedError
+from burnish._torch.report import joined
 
 _CONTAINERS = (dict, list, set)
+_MODULE_MACHINERY = frozenset(vars(nn.Module()))
 
 
 def owner_of(function: Callable[..., Any]) -> nn.Module:
@@ -47,6 +49,33 @@ def owner_of(function: Callable[..., Any]) -> nn.Module:
 
 def tensors_of(module: nn.Module) -> Iterator[torch.Tensor]:
     return itertools.chain(module.parameters(), module.buffers())
+
+
+def attributes_of(module: nn.Module) -> dict[str, Any]:
+    """By path, what it and the modules within have besides parameters, buffers and children."""
+    return {
+        joined(path, name): value
+        for path, part in module.named_modules()
+        for name, value in vars(part).items()
+        if name not in _MODULE_MACHINERY
+    }
+
+
+def unlisted_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Those that its state_dict lacks: buffers that are not persistent, and plain attributes."""
+    found: dict[str, Any] = dict(module.named_buffers(remove_duplicate=False))
+    for path, value in attributes_of(module).items():
+        items = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+        if isinstance(items, dict):
+            found |= {f"{path}.{key}": item for key, item in items.items()}
+        else:
+            found[path] = value
+    listed = set(map(id, module.state_dict(keep_vars=True).values()))
+    return {
+        path: value
+        for path, value in found.items()
+        if isinstance(value, torch.Tensor) and id(value) not in listed
+    }
 
 
 def weight_type(module: nn.Module) -> torch.dtype:

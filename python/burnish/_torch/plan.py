@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from burnish._torch.blueprint import Blueprint
 from burnish._torch.launcher import Launcher
 from burnish._torch.sizes import Sizes
-from burnish._torch.split import Segment
 from burnish._torch.trees import Tree
 
 
@@ -21,15 +21,16 @@ class Recipe:
     """What a refit needs. It refers to no tensor that a state_dict has.
 
     Attributes:
-        keys: By weight, its keys in the state_dict.
-        fixed: The other weights.
+        blueprints: One for each engine.
+        keys: By weight, its keys in the state_dict, or else the paths of the attributes it is in.
+        unlisted: The present values of the weights that a state_dict lacks.
         state: Those that a call changes.
     """
 
-    segments: Sequence[Segment]
+    blueprints: Sequence[Blueprint]
     keys: Mapping[str, Sequence[str]]
     dtypes: Mapping[str, torch.dtype]
-    fixed: Mapping[str, torch.Tensor]
+    unlisted: Mapping[str, torch.Tensor]
     state: frozenset[str]
 
 
@@ -43,7 +44,7 @@ class Plan:
     launchers: Sequence[Launcher]
     held: Mapping[str, torch.Tensor]
     written: Sequence[int]
-    recipe: Recipe | None
+    recipe: Recipe
 
     @functools.cached_property
     def run(self) -> Callable[..., Sequence[Any]]:

@@ -24,11 +24,11 @@ from burnish._torch.engines import check_layer_precisions, with_less_memory
 from burnish._torch.inputs import UNBOUNDED, Axis, resized
 from burnish._torch.module import Build, CompiledModule
 from burnish._torch.options import CompileOptions
-from burnish._torch.originals import evaluating, twin_of
+from burnish._torch.originals import evaluating, twin_of, unlisted_tensors
 from burnish._torch.partition import names_module
 from burnish._torch.report import Leftover, Report, joined
 from burnish._torch.trees import Tree, flatten
-from burnish._torch.weights import checked_state
+from burnish._torch.weights import Architecture
 
 _MOST_VARIANTS = 4
 
@@ -163,9 +163,12 @@ class _Compiler:
         self.parts: dict[str, list[CompiledModule]] = {}
         self.report = Report()
 
-    def leave(self, path: str, reason: str) -> None:
-        name = f"{type(self._twin.get_submodule(path)).__name__}.forward"
+    def leave(self, path: str, reason: str, operator: str = "") -> None:
+        name = operator or f"{type(self._twin.get_submodule(path)).__name__}.forward"
         self.report += Report(left=(Leftover(name, path, reason),))
+
+    def leave_uncaptured(self, path: str, error: CaptureError) -> None:
+        self.leave(path, f"torch.export cannot capture it: {error.reason}", error.operator)
 
     def run(self) -> None:
         device = torch.device(str(self._options.device))
@@ -196,7 +199,7 @@ class _Compiler:
         try:
             captures = [capture_request(g.request(part, path)) for g in groups[:_MOST_VARIANTS]]
         except CaptureError as error:
-            self.leave(path, f"torch.export cannot capture it: {error.reason}")
+            self.leave_uncaptured(path, error)
             return True
         self.parts[path] = []
         for capture in captures:
@@ -218,10 +221,8 @@ class PartlyCompiledModule(CompiledModule):
         options: CompileOptions,
         report: Report,
     ) -> None:
-        state = twin.state_dict()
-        shapes = {key: tuple(getattr(value, "shape", ())) for key, value in state.items()}
         dtypes = [example.tensor.dtype for example in request.examples]
-        build = Build(request.subject.signature, dtypes, [], options, shapes)
+        build = Build(request.subject.signature, dtypes, [], options, Architecture.of(twin))
         super().__init__(build, torch.device(str(options.device)), report)
         self._casts = {e.tensor.dtype: e.cast for e in request.examples if e.cast}
         self._parts = parts
@@ -261,26 +262,29 @@ class PartlyCompiledModule(CompiledModule):
             return output.build(x.to(home) for x in results)
 
     def refit(self, weights: nn.Module | Mapping[str, torch.Tensor]) -> None:
-        state = checked_state(weights, self._build.state_shapes)
-        old = self._twin.state_dict(keep_vars=True)
-        converted: dict[int, torch.Tensor] = {}
+        architecture = self._build.architecture
+        state = architecture.checked_state(weights)
+        old = _tensors_by_key(self._twin)
+        new: dict[int, torch.Tensor] = {}
         for key, tensor in old.items():
-            if key in state and isinstance(tensor, torch.Tensor) and id(tensor) not in converted:
-                new = state[key].to(tensor.dtype)
+            if key in state and id(tensor) not in new:
                 is_parameter = isinstance(tensor, nn.Parameter)
-                converted[id(tensor)] = _own(new, is_parameter, self._build.options)
-        tensors = {key: value for key, value in old.items() if isinstance(value, torch.Tensor)}
-        if missing := [key for key, tensor in tensors.items() if id(tensor) not in converted]:
+                new[id(tensor)] = _own(
+                    state[key].to(tensor.dtype), is_parameter, self._build.options
+                )
+        if missing := [k for k, x in old.items() if k in architecture.listed and id(x) not in new]:
             raise InputError(f'refit needs every weight, and "{missing[0]}" is missing')
         refitted = []
         for path, variants in self._parts.items():
-            own = self._twin.get_submodule(path).state_dict(keep_vars=True)
-            part_state = {key: converted.get(id(value), value) for key, value in own.items()}
-            refitted += [(part, part._refitted(part_state)) for part in variants]
+            own = _tensors_by_key(self._twin.get_submodule(path))
+            for part in variants:
+                known = {*part._build.architecture.listed, *part._build.architecture.unlisted}
+                given = {key: new[id(x)] for key, x in own.items() if key in known and id(x) in new}
+                refitted.append((part, part._refitted(given)))
         for part, build in refitted:
             part._adopt(build)
-        for tensor in tensors.values():
-            tensor.data = converted[id(tensor)].data
+        for tensor in old.values():
+            tensor.data = new.get(id(tensor), tensor).data
 
     def _report_to(self, progress: Progress) -> None:
         for variants in self._parts.values():
@@ -292,6 +296,11 @@ class PartlyCompiledModule(CompiledModule):
             "this module cannot be saved, because it runs the original's Python code; make it "
             f"exportable, or compile its parts one by one:\n{self.report}"
         )
+
+
+def _tensors_by_key(module: nn.Module) -> dict[str, torch.Tensor]:
+    found = module.state_dict(keep_vars=True) | unlisted_tensors(module)
+    return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}
 
 
 def _own(tensor: torch.Tensor, is_parameter: bool, options: CompileOptions) -> torch.Tensor:
@@ -315,7 +324,7 @@ def compile_submodules(
     twin = twin_of(owner, lambda x: _own(x, isinstance(x, nn.Parameter), options))
     # The twin keeps its weights for calls that no engine fits, so a copy would be a second one.
     compiler = _Compiler(request, twin, replace(options, shapes=None, weights="borrow"))
-    compiler.leave("", f"torch.export cannot capture it: {error.reason}")
+    compiler.leave_uncaptured("", error)
     require_nothing_left(compiler.report.left, options)
     compiler.run()
     report = Report(notes=tuple(mode_notes(owner))) + compiler.report

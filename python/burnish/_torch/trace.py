@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import re
 import threading
+import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +24,7 @@ from burnish._errors import InputError, UnsupportedError
 from burnish._torch import aten
 from burnish._torch.inputs import Axis, Example, resized
 from burnish._torch.kernel_choices import ignoring_kernel_choices
+from burnish._torch.originals import attributes_of, unlisted_tensors
 from burnish._torch.report import joined
 from burnish._torch.signature import Signature
 from burnish._torch.sizes import Sizes, encode, symbols_in, traced_sizes
@@ -33,11 +37,11 @@ _EXPORTING = threading.RLock()
 
 
 class CaptureError(UnsupportedError):
-    """The module cannot be turned into one graph."""
+    """The module cannot be turned into one graph. `operator` is the custom one at fault, if any."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, operator: str = "") -> None:
         super().__init__(f"torch.export cannot capture the module: {reason}")
-        self.reason = reason
+        self.reason, self.operator = reason, operator
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +51,8 @@ class Trace:
         graph: Returns the new value of each of `mutated`, then the leaves of `output`.
         inputs: The placeholders of the call's tensors.
         weights: The tensors of the other placeholders.
-        keys: For those of them that a state_dict has, its keys. Tied weights have several.
+        keys: For those of them that the module holds, their keys in the state_dict, or else their
+            attributes' paths. Tied weights have several.
         home: The device that it was traced on.
         squeezed: Symbols of axes that the module would have dropped, had they been 1.
         assigned: Attributes that forward sets, which a graph cannot.
@@ -105,24 +110,20 @@ class _Flat(nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         subject, examples = self.subject, self.examples
         _equate_named_axes(examples, tensors)
-        before = _settings(subject.owner)
+        before = _variables(subject.owner)
         leaves: list[Any] = []
         output = flatten(subject.call(examples, tensors), leaves)
         for value in output.opaque_constants():
             raise CaptureError(f"it returns a {type(value).__name__}")
-        after = _settings(subject.owner)
+        after = _variables(subject.owner)
         assigned = [name for name, value in before.items() if after.get(name) is not value]
         self.found().update(output=output, assigned=assigned)
         return tuple(leaves)
 
 
-def _settings(owner: nn.Module) -> dict[str, Any]:
-    return {
-        joined(path, name): value
-        for path, module in owner.named_modules()
-        for name, value in vars(module).items()
-        if isinstance(value, int | float | torch.Tensor)
-    }
+def _variables(owner: nn.Module) -> dict[str, Any]:
+    found = attributes_of(owner).items()
+    return {path: value for path, value in found if isinstance(value, int | float | torch.Tensor)}
 
 
 def _derived_roots(examples: Sequence[Example]) -> set[str]:
@@ -176,14 +177,25 @@ def _reason(error: BaseException) -> str:
         text = "its Python code depends on the values of a tensor"
     else:
         text = f"{kind}: {' '.join(line.strip() for line in lines[:2])[:400]}"
-    place, frame = "", error.__traceback__
-    while frame is not None:
-        package = frame.tb_frame.f_globals.get("__name__", "").partition(".")[0]
-        code = frame.tb_frame.f_code
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package, code = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code
         if package not in ("torch", "burnish", "contextlib") and code.co_filename[0] != "<":
-            place = f" ({code.co_filename}, line {frame.tb_lineno})"
-        frame = frame.tb_next
+            function = code.co_qualname.rpartition("<locals>.")[2]
+            place = f" (in {function}, {code.co_filename}, line {line})"
     return text + place
+
+
+def _custom_operator(error: BaseException) -> str:
+    """The outermost registered operator or autograd.Function that the error came from."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__") in ("torch._ops", "torch.autograd.function"):
+            called = frame.f_locals.get("self", frame.f_locals.get("cls"))
+            if isinstance(called, type) and issubclass(called, torch.autograd.Function):
+                return called.__name__
+            if isinstance(called, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+                return "" if str(called).startswith(("aten.", "prims.")) else str(called)
+    return ""
 
 
 def trace(subject: Subject, examples: Sequence[Example], device: torch.device) -> Trace:
@@ -203,6 +215,17 @@ def _without_optional_ones(example: Example) -> dict[int, Axis]:
     return {i: axis for i, axis in example.axes.items() if shape[i] > 1 or not axis.may_be_fixed}
 
 
+@contextlib.contextmanager
+def _without_tracebacks() -> Iterator[None]:
+    """Fake tensors log each error that they raise, and here that becomes a line of the report."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
+
+
 def _export(subject: Subject, examples: Sequence[Example], device: torch.device) -> Trace:
     flat = _Flat(subject, examples)
     tensors = tuple(_stand_ins(examples, device))
@@ -213,6 +236,7 @@ def _export(subject: Subject, examples: Sequence[Example], device: torch.device)
             # Without this setting, export assumes that no size is 1, and does not say where.
             shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
             ignoring_kernel_choices(),
+            _without_tracebacks(),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", module="torch|contextlib|copyreg")
@@ -224,7 +248,7 @@ def _export(subject: Subject, examples: Sequence[Example], device: torch.device)
     except (CaptureError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise CaptureError(_reason(error)) from error
+        raise CaptureError(_reason(error), _custom_operator(error)) from error
 
 
 def _squeezed_symbols(graph: fx.Graph) -> frozenset[str]:
@@ -252,7 +276,7 @@ def _reduce(
     graph, owner = program.graph_module, subject.owner
     placeholders = {node.name: node for node in graph.graph.find_nodes(op="placeholder")}
     aliases: dict[int, list[str]] = {}
-    for key, tensor in owner.state_dict(keep_vars=True).items():
+    for key, tensor in (owner.state_dict(keep_vars=True) | unlisted_tensors(owner)).items():
         aliases.setdefault(id(tensor), []).append(key)
     held = {
         **dict(owner.named_parameters(_OWNER, remove_duplicate=False)),

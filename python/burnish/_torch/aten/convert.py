@@ -19,7 +19,7 @@ from burnish._torch.aten.sizes import plain
 from burnish._torch.aten.table import Call, converter_for, example_of, refuse_if, shape_of
 from burnish._torch.aten.terms import HALVES, Emitter, Term
 
-_OPSET = 24
+OPSET = 24
 _DTYPES = {
     *HALVES,
     *(torch.float32, torch.float64, torch.bool),
@@ -46,20 +46,20 @@ def refusal(node: fx.Node) -> str | None:
     return None
 
 
-def to_network(graph: fx.GraphModule, constants: Mapping[str, torch.Tensor]) -> Network:
-    """The graph as a network, whose outputs are "output0", "output1"...
+def add_graph(
+    network: Network, graph: fx.GraphModule, constants: Mapping[str, torch.Tensor]
+) -> None:
+    """Fills an empty network of `OPSET`. Its outputs are "output0", "output1"...
 
     Placeholders named in `constants` are borrowed weights. The other tensors and the symbolic
     numbers are inputs under their own names. An output that is None has no port.
     """
-    network = Network(_OPSET)
     net = Emitter(network)
     placeholders = graph.graph.find_nodes(op="placeholder")
     results = convert_graph(net, graph, _add_inputs(net, network, placeholders, constants))
     for index, result in enumerate(results):
         if result is not None:
             network.add_output(f"output{index}", result.value)
-    return network
 
 
 def convert_graph(net: Emitter, graph: fx.GraphModule, inputs: Sequence[Any]) -> list[Term | None]:
