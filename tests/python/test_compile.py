@@ -203,6 +203,24 @@ def test_inputs_and_buffers_are_updated(device, options):
         fast(log[0], log)
 
 
+class Delay(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(4))
+        self.register_buffer("older", torch.zeros(4))
+
+    def forward(self, x):
+        result, self.older, self.last = self.older, self.last, x + self.older
+        return result
+
+
+def test_an_assignment_to_a_buffer_is_kept():
+    module = nn.Sequential(Delay()).eval()
+    fast, calls = quickly(module, torch.ones(4)), torch.randn(5, 4)
+    assert (fast.report.left, fast.report.notes) == ((), ())
+    assert_same([fast(x) for x in calls], [module(x) for x in calls])
+
+
 def test_shapes_gives_profiles(device):
     module = mlp().to(device)
     shapes = [{"input": (1, 4)}, {"input": ((4, 4), (5, 4), (6, 4))}]

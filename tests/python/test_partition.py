@@ -1,5 +1,6 @@
 """What stays in PyTorch, how it is reported, and that the result is still right."""
 
+import copy
 import json
 import logging
 
@@ -231,6 +232,66 @@ def test_an_operator_that_cannot_be_traced_is_named(operator, name):
     assert (len(fast.engines), [item.operator for item in fast.report.left]) == (2, [name])
     with pytest.raises(burnish.UnsupportedError, match=name):
         quickly(module, x, require_full_compilation=True)
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        self.weight.data *= torch.ones(4, 4).tril()
+        return super().forward(x)
+
+
+class Counting(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + self.count.add_(1)
+
+
+class Stashing(nn.Linear):
+    def forward(self, x):
+        self.last = x.mean()
+        return super().forward(x)
+
+
+class Scaled(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+class Meddling(nn.Module):
+    """It reaches each layer but the last in some other way than by a call."""
+
+    def __init__(self):
+        super().__init__()
+        self.stashing, self.scaled = Stashing(4, 4), Scaled(4, 4)
+        self.view = nn.Sequential(nn.Unflatten(1, (2, 2)))
+        self.decaying, self.plain = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.scaled.scale = 1.0
+
+    def forward(self, x):
+        self.scaled.scale = float(x.numpy().max())
+        self.decaying.weight.data.mul_(0.5)
+        y = self.stashing(x) + self.stashing.last
+        self.view(y).add_(1)
+        return self.plain(self.decaying(self.scaled(y)))
+
+
+def counting():
+    layer = Counting(4, 4)
+    layer.count = torch.zeros(())
+    return layer
+
+
+@pytest.mark.parametrize(
+    "make", [Meddling, lambda: nn.Sequential(Masked(4, 4), counting(), nn.Linear(4, 4))]
+)
+def test_layers_that_change_during_a_call_stay_in_pytorch(make):
+    module = make().eval()
+    reference = copy.deepcopy(module)
+    fast = quickly(module, torch.randn(2, 4))
+    calls = torch.randn(3, 2, 4)
+    results = [fast(x) for x in calls]
+    assert len(fast.engines) == 1
+    for original in (module, reference):
+        assert_same(results, [original(x) for x in calls])
 
 
 def test_a_change_to_an_argument_is_not_lost():

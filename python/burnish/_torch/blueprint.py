@@ -72,7 +72,7 @@ class _Journal:
 
 
 def _plain(attribute: Any) -> Any:
-    if isinstance(attribute, list | tuple):
+    if isinstance(attribute, list | tuple | range):
         return [_plain(item) for item in attribute]
     if isinstance(attribute, numbers.Integral):
         return int(attribute)

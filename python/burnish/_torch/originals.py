@@ -78,6 +78,11 @@ def unlisted_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def tensors_by_key(module: nn.Module) -> dict[str, torch.Tensor]:
+    found = module.state_dict(keep_vars=True) | unlisted_tensors(module)
+    return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}
+
+
 def weight_type(module: nn.Module) -> torch.dtype:
     """The floating-point type of its largest weight."""
     floats = [tensor for tensor in module.parameters() if tensor.is_floating_point()]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,124 +16,18 @@ from burnish._engine import Engine
 from burnish._errors import InputError, UnsupportedError
 from burnish._progress import Progress
 from burnish._torch.assemble import assemble, require_nothing_left
-from burnish._torch.capture import CaptureError, Request, capture_request, mode_notes, request_of
-from burnish._torch.checked_indices import CheckedIndices
+from burnish._torch.capture import CaptureError, Request, capture_request, mode_notes
 from burnish._torch.engines import check_layer_precisions, with_less_memory
-from burnish._torch.inputs import UNBOUNDED, Axis, resized
 from burnish._torch.module import Build, CompiledModule
+from burnish._torch.observation import Use, entry_of, observe
 from burnish._torch.options import CompileOptions
-from burnish._torch.originals import evaluating, twin_of, unlisted_tensors
+from burnish._torch.originals import tensors_by_key, twin_of
 from burnish._torch.partition import names_module
 from burnish._torch.report import Leftover, Report, joined
-from burnish._torch.trees import Tree, flatten
+from burnish._torch.trees import flatten
 from burnish._torch.weights import Architecture
 
 _MOST_VARIANTS = 4
-
-
-@dataclass
-class _Calls:
-    """The calls of a submodule that differ only in sizes: the first one, and the range of all."""
-
-    tree: Tree
-    tensors: list[torch.Tensor]
-    low: list[tuple[int, ...]]
-    high: list[tuple[int, ...]]
-
-    def absorb(self, call: Any, tensors: list[torch.Tensor]) -> bool:
-        if not self.tree.matches(call):
-            return False
-        if any(
-            (a.dtype, a.dim()) != (b.dtype, b.dim())
-            for a, b in zip(tensors, self.tensors, strict=True)
-        ):
-            return False
-        for index, tensor in enumerate(tensors):
-            self.low[index] = tuple(map(min, self.low[index], tensor.shape))
-            self.high[index] = tuple(map(max, self.high[index], tensor.shape))
-        return True
-
-    def request(self, module: nn.Module, path: str) -> Request:
-        ranges = {
-            id(tensor): {
-                i: Axis(a, b) for i, (a, b) in enumerate(zip(low, high, strict=True)) if a != b
-            }
-            for tensor, low, high in zip(self.tensors, self.low, self.high, strict=True)
-        }
-        args, kwargs = self.tree.build(iter(self.tensors))
-        request = request_of(_without_hooks(module), args, kwargs)
-        leaves = request.subject.signature.leaves_of(args, kwargs)
-        pairs = zip(request.examples, leaves, strict=True)
-        examples = [replace(example, axes=ranges[id(leaf)]) for example, leaf in pairs]
-        return replace(request, subject=replace(request.subject, path=path), examples=examples)
-
-
-def _without_hooks(module: nn.Module) -> nn.Module:
-    """Its own hooks still run in PyTorch, around the compiled forward."""
-    bare = copy.copy(module)
-    bare._forward_hooks, bare._forward_pre_hooks = {}, {}
-    return bare
-
-
-def _record(groups: list[_Calls], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    tensors: list[torch.Tensor] = []
-    with contextlib.suppress(InputError):  # Arguments with a cycle leave it in PyTorch.
-        tree = flatten((args, kwargs), tensors)
-        if not any(group.absorb((args, kwargs), tensors) for group in groups):
-            shapes = [tuple(tensor.shape) for tensor in tensors]
-            groups.append(
-                _Calls(tree, [tensor.clone() for tensor in tensors], shapes, list(shapes))
-            )
-    return forward(*args, **kwargs)
-
-
-def _example_calls(request: Request, device: torch.device) -> Iterator[list[torch.Tensor]]:
-    """At the tuned shapes, then at the two ends of their ranges."""
-    ends: list[Callable[[Axis, int], int]] = [lambda axis, size: size]
-    if any(example.axes for example in request.examples):
-        ends.append(lambda axis, size: max(axis.low, 1))
-        ends.append(lambda axis, size: 2 * size if axis.high == UNBOUNDED else axis.high)
-    for end in ends:
-        tensors = []
-        for example in request.examples:
-            sizes = list(example.tensor.shape)
-            for index, axis in example.axes.items():
-                sizes[index] = end(axis, sizes[index])
-            tensors.append(
-                resized(example.tensor, tuple(sizes)).to(device, example.cast, copy=True)
-            )
-        yield tensors
-
-
-def _entry(request: Request, twin: nn.Module) -> Callable[..., Any]:
-    function = request.subject.function
-    return twin if function is request.subject.owner else getattr(twin, function.__name__)
-
-
-def _observe(
-    request: Request, twin: nn.Module, paths: Sequence[str], device: torch.device
-) -> dict[str, list[_Calls]]:
-    """Runs the examples on a throwaway copy, so that they change no buffer."""
-    calls: dict[str, list[_Calls]] = {path: [] for path in paths}
-    scratch = twin_of(twin, lambda x: x if isinstance(x, nn.Parameter) else x.clone())
-    for path, groups in calls.items():
-        part = scratch.get_submodule(path)
-        part.forward = functools.partial(_record, groups, part.forward)
-    gpus = [device] if device.type == "cuda" else []
-    for tensors in _example_calls(request, device):
-        args, kwargs = request.subject.signature.call_of(tensors)
-        try:
-            with evaluating(scratch), torch.random.fork_rng(gpus), CheckedIndices():
-                _entry(request, scratch)(*args, **kwargs)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            shapes = [tuple(tensor.shape) for tensor in tensors]
-            raise InputError(
-                f"the module itself fails on inputs of the shapes {shapes} "
-                f"({type(error).__name__}: {error}); give examples that it can run"
-            ) from error
-    return calls
 
 
 def _worth_compiling(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
@@ -148,7 +40,7 @@ def _worth_compiling(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Mod
 
 
 def _dispatch(
-    variants: Sequence[CompiledModule], original: Callable[..., Any], *args: Any, **kwargs: Any
+    variants: Sequence[CompiledModule], original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Control flow may give a submodule arguments that the examples never did."""
     for compiled in variants:
@@ -180,24 +72,27 @@ class _Compiler:
                     if id(part) not in seen:
                         seen.add(id(part))
                         level[path] = part
-            calls = _observe(self._request, self._twin, list(level), device)
+            uses = observe(self._request, self._twin, list(level), device)
             parents = [
-                path for path, part in level.items() if self._descends(path, part, calls[path])
+                path for path, part in level.items() if self._descends(path, part, uses[path])
             ]
 
-    def _descends(self, path: str, part: nn.Module, groups: list[_Calls]) -> bool:
+    def _descends(self, path: str, part: nn.Module, use: Use) -> bool:
         """Compiles a submodule, or else says whether to try those within it."""
         kind = f"{type(part).__module__}.{type(part).__qualname__}"
         for pattern in self._options.torch_executed_modules:
             if names_module(pattern, path, kind):
                 self.leave(path, f'torch_executed_modules has "{pattern}"')
                 return False
-        if not groups:
+        if use.obstacle:
+            self.leave(path, use.obstacle)
+            return True
+        if not use.groups:
             if not part._modules:
                 self.leave(path, "the example inputs never reach it")
             return True
         try:
-            captures = [capture_request(g.request(part, path)) for g in groups[:_MOST_VARIANTS]]
+            captures = [capture_request(g.request(part, path)) for g in use.groups[:_MOST_VARIANTS]]
         except CaptureError as error:
             self.leave_uncaptured(path, error)
             return True
@@ -227,7 +122,7 @@ class PartlyCompiledModule(CompiledModule):
         self._casts = {e.tensor.dtype: e.cast for e in request.examples if e.cast}
         self._parts = parts
         # Not through __setattr__, which would make the twin a child that `to` and `train` reach.
-        vars(self).update(_twin=twin, _entry=_entry(request, twin))
+        vars(self).update(_twin=twin, _entry=entry_of(request, twin))
         for path, variants in parts.items():
             part = twin.get_submodule(path)
             part.forward = functools.partial(_dispatch, variants, part.forward)
@@ -264,7 +159,7 @@ class PartlyCompiledModule(CompiledModule):
     def refit(self, weights: nn.Module | Mapping[str, torch.Tensor]) -> None:
         architecture = self._build.architecture
         state = architecture.checked_state(weights)
-        old = _tensors_by_key(self._twin)
+        old = tensors_by_key(self._twin)
         new: dict[int, torch.Tensor] = {}
         for key, tensor in old.items():
             if key in state and id(tensor) not in new:
@@ -276,7 +171,7 @@ class PartlyCompiledModule(CompiledModule):
             raise InputError(f'refit needs every weight, and "{missing[0]}" is missing')
         refitted = []
         for path, variants in self._parts.items():
-            own = _tensors_by_key(self._twin.get_submodule(path))
+            own = tensors_by_key(self._twin.get_submodule(path))
             for part in variants:
                 known = {*part._build.architecture.listed, *part._build.architecture.unlisted}
                 given = {key: new[id(x)] for key, x in own.items() if key in known and id(x) in new}
@@ -296,11 +191,6 @@ class PartlyCompiledModule(CompiledModule):
             "this module cannot be saved, because it runs the original's Python code; make it "
             f"exportable, or compile its parts one by one:\n{self.report}"
         )
-
-
-def _tensors_by_key(module: nn.Module) -> dict[str, torch.Tensor]:
-    found = module.state_dict(keep_vars=True) | unlisted_tensors(module)
-    return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}
 
 
 def _own(tensor: torch.Tensor, is_parameter: bool, options: CompileOptions) -> torch.Tensor:

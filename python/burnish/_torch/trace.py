@@ -24,7 +24,7 @@ from burnish._errors import InputError, UnsupportedError
 from burnish._torch import aten
 from burnish._torch.inputs import Axis, Example, resized
 from burnish._torch.kernel_choices import ignoring_kernel_choices
-from burnish._torch.originals import attributes_of, unlisted_tensors
+from burnish._torch.originals import attributes_of, tensors_by_key, unlisted_tensors
 from burnish._torch.report import joined
 from burnish._torch.signature import Signature
 from burnish._torch.sizes import Sizes, encode, symbols_in, traced_sizes
@@ -111,18 +111,62 @@ class _Flat(nn.Module):
         subject, examples = self.subject, self.examples
         _equate_named_axes(examples, tensors)
         before = _variables(subject.owner)
+        buffers = [(part, dict(part._buffers)) for part in subject.owner.modules()]
         leaves: list[Any] = []
         output = flatten(subject.call(examples, tensors), leaves)
         for value in output.opaque_constants():
             raise CaptureError(f"it returns a {type(value).__name__}")
+        leaves = _with_assignments_in_place(buffers, leaves)
         after = _variables(subject.owner)
         assigned = [name for name, value in before.items() if after.get(name) is not value]
         self.found().update(output=output, assigned=assigned)
         return tuple(leaves)
 
 
+def _with_assignments_in_place(
+    buffers: Sequence[tuple[nn.Module, Mapping[str, Any]]], leaves: list[Any]
+) -> list[Any]:
+    """Turns `self.buffer = new` into a write, which export keeps. Results keep their values."""
+
+    def kind(x: Any) -> Any:
+        return isinstance(x, torch.Tensor) and (str(x.shape), x.dtype, x.device)
+
+    changes = [
+        (part, name, old, new.clone())
+        for part, before in buffers
+        for name, old in before.items()
+        if (new := part._buffers.get(name)) is not old
+        and new is not None
+        and kind(new) == kind(old)
+    ]
+    if changes:
+        leaves = [x.clone() if isinstance(x, torch.Tensor) else x for x in leaves]
+    for part, name, old, new in changes:
+        part._buffers[name] = old.copy_(new)
+    return leaves
+
+
+@contextlib.contextmanager
+def _guarding_plain_tensors(owner: nn.Module) -> Iterator[None]:
+    """Export has no stand-in for a tensor that is no buffer, so a write reaches the real one."""
+    buffers = set(map(id, owner.buffers()))
+    saved = {
+        path: (x, x._version, x.detach().clone())
+        for path, x in unlisted_tensors(owner).items()
+        if id(x) not in buffers and not x.is_inference()
+    }
+    try:
+        yield
+    finally:
+        written = [path for path, (x, version, _) in saved.items() if x._version != version]
+        for path in written:
+            saved[path][0].detach().copy_(saved[path][2])
+    if written:
+        raise CaptureError(f'it updates "{written[0]}" in place; make that a buffer')
+
+
 def _variables(owner: nn.Module) -> dict[str, Any]:
-    found = attributes_of(owner).items()
+    found = (attributes_of(owner) | dict(owner.named_buffers())).items()
     return {path: value for path, value in found if isinstance(value, int | float | torch.Tensor)}
 
 
@@ -233,6 +277,7 @@ def _export(subject: Subject, examples: Sequence[Example], device: torch.device)
     try:
         with (
             _EXPORTING,
+            _guarding_plain_tensors(subject.owner),
             # Without this setting, export assumes that no size is 1, and does not say where.
             shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
             ignoring_kernel_choices(),
@@ -276,7 +321,7 @@ def _reduce(
     graph, owner = program.graph_module, subject.owner
     placeholders = {node.name: node for node in graph.graph.find_nodes(op="placeholder")}
     aliases: dict[int, list[str]] = {}
-    for key, tensor in (owner.state_dict(keep_vars=True) | unlisted_tensors(owner)).items():
+    for key, tensor in tensors_by_key(owner).items():
         aliases.setdefault(id(tensor), []).append(key)
     held = {
         **dict(owner.named_parameters(_OWNER, remove_duplicate=False)),
@@ -329,7 +374,7 @@ def _check_still_varying(examples: Sequence[Example], traced: Sequence[torch.Ten
             ):
                 raise CaptureError(
                     f'axis {index} of "{example.name}" is to vary, but its code or another input '
-                    f"fixes it at {size}"
+                    f"fixes it at {size}, as len(x) would"
                 )
 
 
