@@ -68,11 +68,15 @@ def _without_hooks(module: nn.Module) -> nn.Module:
 
 @dataclass
 class Use:
-    """How a submodule was called. With an `obstacle`, an engine in its place would be wrong."""
+    """How a submodule was called. With an `obstacle`, an engine in its place would be wrong.
+
+    `views` has results that share an argument's memory, each with how many writes came before.
+    """
 
     groups: list[Calls] = field(default_factory=list)
     obstacle: str = ""
     own_writes: collections.Counter[int] = field(default_factory=collections.Counter)
+    views: list[tuple[torch.Tensor, int]] = field(default_factory=list)
 
 
 class _SharedWriteError(BaseException):
@@ -154,8 +158,7 @@ def _record(
     use.own_writes.update(writes.storages[start:])
     check()
     given = set(map(_storage, tensors))
-    if any(_storage(x) in given and all(x is not y for y in tensors) for x in _tensors_in(result)):
-        use.obstacle = "it returns a view of an argument"
+    use.views += [(x, len(writes.storages)) for x in _tensors_in(result) if _storage(x) in given]
     return result
 
 
@@ -183,6 +186,9 @@ def entry_of(request: Request, twin: nn.Module) -> Callable[..., Any]:
 
 
 def _watch(scratch: nn.Module, uses: dict[str, Use], writes: _Writes) -> None:
+    for part in scratch.modules():
+        if isinstance(part, nn.RNNBase):
+            part._update_flat_weights()  # Its first call would, which is no change of state.
     for path, use in uses.items():
         part, marks = scratch.get_submodule(path), dict[str, tuple[Any, int]]()
         check = functools.partial(_note_changes, use, part, marks)
@@ -216,6 +222,8 @@ def _observe(
             ) from error
     all_writes = collections.Counter(writes.storages)
     for path, use in uses.items():
+        if any(_storage(view) in writes.storages[start:] for view, start in use.views):
+            use.obstacle = "it returns a view of an argument, which is then written to"
         # An engine can follow only the writes of its own graph, and only those to buffers.
         for key, tensor in tensors_by_key(scratch.get_submodule(path)).items():
             followed = 0 if isinstance(tensor, nn.Parameter) else use.own_writes[_storage(tensor)]
