@@ -199,8 +199,9 @@ def test_inputs_and_buffers_are_updated(device, options):
     assert_same(got, wanted)
     assert not module.total.any()
     log = torch.zeros(2, 4, device=device)
-    with pytest.raises(burnish.InputError, match="shares its memory"):
-        fast(log[0], log)
+    for row in log:
+        with pytest.raises(burnish.InputError, match="shares its memory"):
+            fast(row, log)
 
 
 class Delay(nn.Module):

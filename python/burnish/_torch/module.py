@@ -43,15 +43,20 @@ class Build:
 
 
 def _run_unless_aliased(plan: Plan, *tensors: torch.Tensor) -> Sequence[Any]:
-    """The graph was traced for distinct tensors, so a write to one would not show in the other."""
-    addresses = list(map(torch.Tensor.data_ptr, tensors))
-    if len(set(addresses)) < len(addresses):
-        for index in plan.written:
-            if addresses.count(addresses[index]) > 1 and tensors[index].numel():
-                raise InputError(
-                    f'"{plan.sizes.names[index]}" is updated in place, and shares its memory with '
-                    "another argument; pass a copy as that one"
-                )
+    """The graph was traced for distinct tensors, so a write to one would not show in the other.
+
+    Tensors with gaps may interleave, so only the first element of such a one counts.
+    """
+    reach, reaching = 0, -1
+    for start, index in sorted((x.data_ptr(), i) for i, x in enumerate(tensors) if x.numel()):
+        if start < reach and (written := {index, reaching}.intersection(plan.written)):
+            raise InputError(
+                f'"{plan.sizes.names[min(written)]}" is updated in place, and shares its memory '
+                "with another argument; pass a copy as that one"
+            )
+        end = start + (tensors[index].nbytes if tensors[index].is_contiguous() else 1)
+        if end > reach:
+            reach, reaching = end, index
     return plan.run(*tensors)
 
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from burnish._errors import InputError
 from burnish._torch.capture import Request, request_of
@@ -87,19 +86,13 @@ def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
 
 
-class _Writes(TorchDispatchMode):
+class _Writes(CheckedIndices):  # type: ignore[no-untyped-call]
     """Lists the storages that are written, even through `.data`, and protects the `shared` ones."""
 
-    supports_higher_order_operators = True
-
     def __init__(self, shared: set[int]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.storages: list[int] = []
         self._shared = shared
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # torch.cond compiles its branches.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -112,7 +105,7 @@ class _Writes(TorchDispatchMode):
                 if not self._shared.isdisjoint(written):
                     raise _SharedWriteError
                 self.storages += written
-        return func(*args, **kwargs)
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
@@ -210,7 +203,7 @@ def _observe(
         try:
             with evaluating(scratch), torch.random.fork_rng(gpus):
                 _watch(scratch, uses, writes)
-                with writes, CheckedIndices():
+                with writes:
                     entry_of(request, scratch)(*args, **kwargs)
         except torch.OutOfMemoryError:
             raise
