@@ -17,6 +17,7 @@ from burnish._torch.module import CompiledModule
 from burnish._torch.originals import detached_twin
 from burnish._torch.pipelines.calls import Call, Convention
 from burnish._torch.pipelines.interface import Interface, weight_dtype
+from burnish._torch.pipelines.rewrites import free_sizes
 from burnish._torch.pipelines.twins import outline_of
 from burnish._torch.report import Report
 
@@ -166,8 +167,9 @@ class CompiledComponent(nn.Module):
         source = detached_twin(module)
         if weight_dtype(source) != self.interface.weight_dtype:
             nn.Module.to(source, self.interface.weight_dtype)
-        build = self._compiled._refitted(nn.ModuleDict({self.interface.attribute: source}))
         outline = outline_of(source)
+        traced = nn.ModuleDict({self.interface.attribute: free_sizes(source)})
+        build = self._compiled._refitted(traced)
 
         def adopt() -> None:
             self._compiled._adopt(build)
