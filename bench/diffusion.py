@@ -254,6 +254,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true", help="use a very small FP32 pipeline")
+    parser.add_argument("--optimization-level", type=int, default=3)
     parser.add_argument("--timing-cache", help="a file of tuning results to read and update")
     parser.add_argument(
         "--layers", type=int, nargs="?", const=25, default=0, help="print the N slowest layers"
@@ -266,7 +267,9 @@ def main() -> int:
 
     start = time.perf_counter()
     cache = {"timing_cache": options.timing_cache} if options.timing_cache else {}
-    fast = burnish.optimize_model(pipe, PROMPTS, **cache)
+    fast = burnish.optimize_model(
+        pipe, PROMPTS, optimization_level=options.optimization_level, **cache
+    )
     print(f"optimize_model took {time.perf_counter() - start:.0f} s", flush=True)
 
     side = pipe.unet.config.sample_size * pipe.vae_scale_factor

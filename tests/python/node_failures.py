@@ -43,12 +43,6 @@ KNOWN_FAILURES = [
         "it expects NumPy's rounding error, 1.9e-7, where the exact result is 0",
         refused=False,
     ),
-    Failure(
-        "attention_4d_(fp16|causal_fp16|causal_fp16_expanded)",
-        "tensor cores round the softmax to float16, which moves a few results by two last places",
-        refused=False,
-        devices=("cuda",),
-    ),
     # Outside them.
     Failure("(adagrad|adam|momentum|nesterov_momentum)(_multiple)?", "training is left out"),
     Failure("ai_onnx_ml_.*", "ai.onnx.ml is left out"),
