@@ -11,7 +11,6 @@ class Failure(NamedTuple):
     names: str  # A regular expression for the whole name, less "test_".
     reason: str
     refused: bool = True  # False if it runs, and its result is outside the suite's tolerance.
-    devices: tuple[str, ...] = ("cpu", "cuda")
     applies: bool = True  # False where the installed onnx expects other values.
 
 

@@ -56,10 +56,10 @@ def is_counted(case):
     )
 
 
-def known_failure(case, device):
+def known_failure(case):
     for failure in KNOWN_FAILURES:
         named = re.fullmatch(f"test_({failure.names})", case.name)
-        if named and failure.applies and device in failure.devices:
+        if named and failure.applies:
             return failure
     return None
 
@@ -79,7 +79,7 @@ def on_each_device(cases):
     for device in ("cpu", "cuda"):
         for case in cases:
             marks = [pytest.mark.gpu] if device == "cuda" else []
-            if failure := known_failure(case, device):
+            if failure := known_failure(case):
                 raises = burnish.UnsupportedError if failure.refused else AssertionError
                 marks.append(pytest.mark.xfail(reason=failure.reason, raises=raises, strict=True))
             yield pytest.param(case, device, marks=marks, id=f"{device}-{case.name[5:]}")
@@ -94,9 +94,9 @@ def test_node(case, target, record_property):
         compare(case, prepared.run(as_values(inputs)), expected)
 
 
-def test_known_failures_leave_the_required_share(device):
+def test_known_failures_leave_the_required_share():
     counted = [case for case in CASES if is_counted(case)]
-    passing = [case for case in counted if not known_failure(case, device)]
+    passing = [case for case in counted if not known_failure(case)]
     assert len(counted) >= 1671
     assert len(passing) / len(counted) >= REQUIRED_SHARE
 
@@ -127,7 +127,7 @@ def as_exported(case, inputs):
 @pytest.mark.parametrize("part", range(8))
 def test_with_varying_sizes_and_stored_parameters(part):
     """An operator may ask for a fixed size, but must never be wrong."""
-    usable = [case for case in CASES if is_counted(case) and not known_failure(case, "cpu")]
+    usable = [case for case in CASES if is_counted(case) and not known_failure(case)]
     cases = [case for case in usable if "_expanded" not in case.name][part::8]
     passed, wrong = 0, []
     for case in cases:
