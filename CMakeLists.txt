@@ -30,6 +30,7 @@ target_compile_options(burnish_warnings INTERFACE
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
+find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy)
 find_program(FLATC flatc REQUIRED)
@@ -51,13 +52,15 @@ add_library(burnish_objects OBJECT ${sources}
 target_include_directories(burnish_objects PUBLIC include src)
 target_include_directories(burnish_objects SYSTEM PRIVATE ${generated} ${BURNISH_CUDA_INCLUDES})
 target_link_libraries(burnish_objects
-  PUBLIC fmt::fmt PkgConfig::highway Threads::Threads ${CMAKE_DL_LIBS}
+  PUBLIC fmt::fmt PkgConfig::highway Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS}
   PRIVATE burnish_warnings)
 set_source_files_properties(src/api/engine.cpp PROPERTIES
   COMPILE_DEFINITIONS BURNISH_VERSION="${PROJECT_VERSION}")
-set_source_files_properties(src/cpu/simd.cpp PROPERTIES COMPILE_OPTIONS -O3)
-# Conversions of 16-bit floats vectorize only if their unused branches may be computed.
-set_source_files_properties(src/core/dtype.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(src/cpu/simd.cpp src/cpu/pairs.cpp PROPERTIES COMPILE_OPTIONS -O3)
+# Conversions between types vectorize only if their unused branches may be computed.
+set_source_files_properties(src/core/dtype.cpp src/core/saturate.cpp src/ir/quantized.cpp
+  src/kernel/packed_weights.cpp src/quantize/histogram.cpp src/quantize/weights.cpp
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 # This file takes minutes to optimize and spends its time inside cuDNN.
 set_source_files_properties(src/cuda/cudnn_graph.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

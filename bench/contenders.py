@@ -1,6 +1,7 @@
 """Makes Burnish and its peer ready to be timed on one workload.
 
-The sides are "ours", "peer" and "limited", which is Burnish without Hopper's features.
+The sides are "ours", "peer", "limited", which is Burnish without Hopper's features, and
+"quantized", which is Burnish in INT8 or FP8, calibrated on the workload's own inputs.
 """
 
 from __future__ import annotations
@@ -113,7 +114,7 @@ class Contest:
             halves = tuple(x.half() if x.is_floating_point() else x for x in inputs)
             workloads.narrow(model)
             torch.cuda.empty_cache()
-        self.report({"floor_ms": floor_ms(model, count.get_total_flops())})
+        self.report({"batch": len(inputs[0]), "floor_ms": floor_ms(model, count.get_total_flops())})
         return (model, halves), expected
 
     def _sample(self, *calls: timing.Call) -> list[list[float]]:
@@ -141,6 +142,7 @@ class Contest:
 
     def _compile(self, side: str, workload: workloads.Workload) -> burnish.CompiledModule:
         limits = {"BURNISH_CUDA_LIMITS": LIMITS} if side == "limited" else {}
+        quantized = {"quantize": workloads.quantization_of(self.name), "calibration": [workload[1]]}
         with mock.patch.dict(os.environ, limits), TuningTurn(self.lock) as turn:
             fast = burnish.compile(
                 *workload,
@@ -150,6 +152,7 @@ class Contest:
                 disabled_libraries=self.args.disable_library,
                 timing_cache=self.args.cache_dir and self.args.cache_dir / f"{self.name}.cache",
                 progress=turn,
+                **(quantized if side == "quantized" else {}),
             )
         (engine,) = fast.engines
         self.report(
@@ -178,8 +181,8 @@ class Contest:
         self.report({f"{side}_error": float(torch.stack(errors).max())})
 
         def measure() -> dict[str, list[float]]:
-            if side == "limited":
-                return {"limited_ms": self._sample(replay)[0]}
+            if side != "ours":
+                return {f"{side}_ms": self._sample(replay)[0]}
             replays, calls = self._sample(replay, lambda: fast(*next(copies)))
             extra = [1e3 * (call - gpu) for call, gpu in zip(calls, replays, strict=True)]
             return {"ours_ms": replays, "call_ms": calls, "call_extra_us": extra}

@@ -155,7 +155,7 @@ def time_row(workers: list[Worker], deadline: float) -> None:
 
 
 def sides_by_process(name: str, args: argparse.Namespace) -> list[list[str]]:
-    ours = ["ours", "limited"] if args.limited else ["ours"]
+    ours = ["ours", *(side for side in ("limited", "quantized") if getattr(args, side))]
     if args.no_peer:
         return [ours]
     return [[*ours, "peer"]] if name in workloads.FILL_THE_CARD else [ours, ["peer"]]
@@ -186,11 +186,13 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "names",
         nargs="*",
-        default=list(workloads.TARGETS),
         metavar="WORKLOAD",
         help=f"names or globs, from {', '.join(workloads.WORKLOADS)}; by default the first ten",
     )
     add("--limited", action="store_true", help=f"also time Burnish with {contenders.LIMITS}")
+    add(
+        "--quantized", action="store_true", help="also time it in INT8 or FP8, by default on 4 rows"
+    )
     add("--cache-dir", type=Path, help="keep each workload's timing cache in this folder")
     add("--lock", type=Path, help="the file to lock, if other programs take turns on the card too")
     add("--no-peer", action="store_true", help="time Burnish only")
@@ -203,7 +205,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--build-seconds", type=float, default=150, help="give up on a build after this long")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only checks this script")
     args = parser.parse_args()
-    args.names = matching(parser, args.names, workloads.WORKLOADS)
+    usual = list(workloads.QUANTIZED if args.quantized else workloads.TARGETS)
+    args.names = matching(parser, args.names or usual, workloads.WORKLOADS)
     return args
 
 
@@ -224,7 +227,7 @@ def main() -> int:
         args.out.write_text(json.dumps(result, indent=1) + "\n")
     else:
         for row in rows.values():
-            for side in scorecard.LEAST_MEANS:
+            for side in scorecard.SIDES:
                 row.pop(f"{side}_layers", None)
         print(f"\n{json.dumps(result)}")
     return 0 if passed else 1

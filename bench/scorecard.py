@@ -6,12 +6,16 @@ import statistics
 from typing import Any
 
 from verdicts import verdict
-from workloads import TARGETS
+from workloads import QUANTIZED, TARGETS
 
 TOLERANCE = 5e-3
 LEAST_RATIO = 1.0
 LEAST_MEANS = {"ours": 1.4, "limited": 1.05}
 MOST_CALL_EXTRA_US = 25
+SIDES = (*LEAST_MEANS, "quantized")
+# With random weights this only catches a wrong engine. The tests judge trained models' accuracy.
+QUANTIZED_TOLERANCE = 0.15
+LEAST_QUANTIZED_GAIN = 1.25
 
 COLUMNS = [
     ("Floor (ms)", "floor_ms", ".3f"),
@@ -24,6 +28,11 @@ COLUMNS = [
     ("Limited (ms)", "limited_ms", ".3f"),
     ("Limited speed-up", "limited_ratio", ".2f"),
     ("Limited error", "limited_error", ".1e"),
+    ("Quantized (ms)", "quantized_ms", ".3f"),
+    ("Quantized speed-up", "quantized_ratio", ".2f"),
+    ("Over our FP16", "quantized_gain", ".2f"),
+    ("Samples/s", "quantized_rate", ",.0f"),
+    ("Quantized error", "quantized_error", ".1e"),
     ("Capture (s)", "ours_capture_s", ".0f"),
     ("Build (s)", "ours_build_s", ".0f"),
 ]
@@ -33,22 +42,26 @@ Row = dict[str, Any]
 
 def problems(row: Row) -> list[str]:
     found = [f"{key}: {reason}" for key, reason in row.items() if key.endswith("_failure")]
-    return found + [
-        f"{key} is {error:.1e}, and the limit is {TOLERANCE:.0e}"
-        for key, error in row.items()
-        if key.endswith("_error") and not error <= TOLERANCE
-    ]
+    for side in SIDES:
+        limit = QUANTIZED_TOLERANCE if side == "quantized" else TOLERANCE
+        if not (error := row.get(f"{side}_error", 0)) <= limit:
+            found.append(f"{side}_error is {error:.1e}, and the limit is {limit:g}")
+    return found
 
 
 def add_ratios(rows: dict[str, Row]) -> dict[str, float]:
     """Returns each side's geometric mean over the scoreboard's rows, if all of those count."""
+    for row in rows.values():
+        if "quantized_ms" in row and "ours_ms" in row and not problems(row):
+            row["quantized_gain"] = row["ours_ms"] / row["quantized_ms"]
+            row["quantized_rate"] = 1e3 * row["batch"] / row["quantized_ms"]
     means = {}
-    for side in LEAST_MEANS:
+    for side in SIDES:
         for row in rows.values():
             if "peer_ms" in row and f"{side}_ms" in row and not problems(row):
                 row[f"{side}_ratio"] = row["peer_ms"] / row[f"{side}_ms"]
         ratios = [rows.get(name, {}).get(f"{side}_ratio") for name in TARGETS]
-        if None not in ratios:
+        if side in LEAST_MEANS and None not in ratios:
             means[side] = statistics.geometric_mean(ratios)
     return means
 
@@ -75,7 +88,7 @@ def judge(rows: dict[str, Row], means: dict[str, float]) -> bool:
         return [(row[key], name) for name, row in rows.items() if key in row]
 
     faults = [f"{name}: {text}" for name, row in rows.items() for text in problems(row)]
-    passed = [verdict(not faults, "; ".join(faults) or f"every error is within {TOLERANCE:.0e}")]
+    passed = [verdict(not faults, "; ".join(faults) or "every error is within its limit")]
     for side, mean in means.items():
         least = LEAST_MEANS[side]
         passed.append(
@@ -91,6 +104,12 @@ def judge(rows: dict[str, Row], means: dict[str, float]) -> bool:
             f"most that a plain call adds: {extra:.1f} µs on {name} (at most {MOST_CALL_EXTRA_US})"
         )
         passed.append(verdict(extra <= MOST_CALL_EXTRA_US, text))
+    for key, over in (("quantized_ratio", "the peer"), ("quantized_gain", "our FP16")):
+        for ratio, name in column(key):
+            if name in QUANTIZED:
+                least = QUANTIZED[name] if key == "quantized_ratio" else LEAST_QUANTIZED_GAIN
+                text = f"{name}, quantized, over {over}: {ratio:.2f} (at least {least})"
+                passed.append(verdict(ratio >= least, text))
     for ratio, name in ratios:
         if ratio < TARGETS.get(name, 0):
             print(f"     {name} is short of its own target: {ratio:.2f} against {TARGETS[name]}")

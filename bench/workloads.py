@@ -105,6 +105,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "convnext-t-b64": lambda: image_model("convnext_tiny", 64, ls_init_value=0.3),
     "mobilenet-v2-b64": lambda: image_model("mobilenetv2_100", 64),
     "llama-small-t512": lambda: llama(512),
+    "resnet50-b512": lambda: image_model("resnet50", 512),
 }
 # The scoreboard's rows, with the speed-up over the peer that each aims for.
 TARGETS = {
@@ -119,6 +120,8 @@ TARGETS = {
     "sd14-unet-b2": 1.3,
     "pythia-12b-t20": 1.1,
 }
+# The rows that are quantized, with the speed-up over the FP16 peer that is wanted then.
+QUANTIZED = {"resnet50-b128": 2.4, "r2plus1d-b4": 2.0, "vit-b16-b64": 1.7, "bert-base-b64": 1.5}
 # What each family of workloads imports, if it is not timm.
 LIBRARIES = {
     "bert": "transformers.models.bert.modeling_bert",
@@ -133,6 +136,11 @@ FILL_THE_CARD = {"pythia-12b-t20"}
 
 def library_of(name: str) -> str:
     return LIBRARIES.get(name.partition("-")[0], "timm")
+
+
+def quantization_of(name: str) -> str:
+    transforms = name.partition("-")[0] in ("bert", "llama", "pythia", "vit")
+    return "fp8" if transforms else "int8"
 
 
 @torch.no_grad()

@@ -24,6 +24,19 @@ void add_build_options(CLI::App& command, Arguments& arguments) {
       ->type_name("P");
   add_repeated(command, "--layer-precision", "PATTERN=P", arguments.layer_precisions,
                "The precision of the nodes whose names match. Later patterns win");
+  command.add_option("--quantize", arguments.quantize, "int8, fp8, int8-weights or int4-weights")
+      ->type_name("Q");
+  command
+      .add_option("--calibration", arguments.calibration,
+                  "A folder of .npy or .npz samples, or a calibration cache")
+      ->type_name("PATH");
+  command
+      .add_option("--calibration-method", arguments.calibration_method,
+                  "mse, minmax, entropy or percentile")
+      ->type_name("M")
+      ->capture_default_str();
+  command.add_option("--percentile", arguments.percentile, "For the percentile method")
+      ->capture_default_str();
   add_repeated(command, "--io-format", "NAME=FORMAT", arguments.io_formats,
                "The type or layout of an input or output, such as x=uint8:hwc");
   add_repeated(command, "--pad-output", "NAME", arguments.padded_outputs,
@@ -95,10 +108,28 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
   app.require_subcommand(0, 1);
 
   CLI::App& build = add_command(app, Command::build, "build", "Build an engine file", arguments);
-  build.add_option("-o,--output", arguments.engine_path, "The engine file to write")
-      ->type_name("FILE")
-      ->required();
-  build.add_flag("--layers", arguments.layers, "List each layer and its tactic");
+  CLI::App& optimize =
+      add_command(app, Command::optimize, "optimize",
+                  "Build the fastest engine that stays accurate on samples", arguments);
+  for (CLI::App* command : {&build, &optimize}) {
+    command->add_option("-o,--output", arguments.engine_path, "The engine file to write")
+        ->type_name("FILE")
+        ->required();
+    command->add_flag("--layers", arguments.layers, "List each layer and its tactic");
+    command
+        ->add_option("--save-calibration", arguments.saved_calibration,
+                     "Write the ranges as a calibration cache")
+        ->type_name("FILE");
+  }
+  optimize.add_option("--metric", arguments.metric, "relative_error or top1")
+      ->capture_default_str();
+  optimize
+      .add_option("--max-drop", arguments.max_drop,
+                  "The most that the metric may be on held-out samples")
+      ->capture_default_str();
+  optimize
+      .add_option("--held-out", arguments.held_out, "The share of the samples that is held out")
+      ->capture_default_str();
 
   CLI::App& run = add_command(app, Command::run, "run", "Run once and show the outputs", arguments);
   CLI::App& bench =

@@ -8,11 +8,11 @@
 #include <vector>
 
 #include "burnish/benchmark.h"
-#include "burnish/options.h"
+#include "burnish/optimize.h"
 
 namespace burnish::cli {
 
-enum class Command : std::uint8_t { build, run, bench };
+enum class Command : std::uint8_t { build, optimize, run, bench };
 
 struct Arguments {
   Command command = Command::build;
@@ -27,6 +27,10 @@ struct Arguments {
 
   std::string precision;
   std::vector<std::string> layer_precisions;
+  std::string quantize;
+  std::string calibration;
+  std::string calibration_method = "mse";
+  double percentile = CalibrationOptions{}.percentile;
   std::vector<std::string> io_formats;
   std::vector<std::string> padded_outputs;
   std::vector<std::string> in_place_outputs;
@@ -40,6 +44,10 @@ struct Arguments {
 
   std::string engine_path;
   bool layers = false;
+  std::string saved_calibration;
+  std::string metric = "relative_error";
+  double max_drop = OptimizeOptions{}.max_drop;
+  double held_out = OptimizeOptions{}.held_out;
 
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;

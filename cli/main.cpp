@@ -45,9 +45,20 @@ void build_command(const Arguments& arguments) {
     throw InputError(fmt::format("{}: the engine would replace the model; choose another -o",
                                  arguments.engine_path));
   }
-  const Engine engine = open_engine(arguments);
+  if (!arguments.saved_calibration.empty()) check_writable(arguments.saved_calibration);
+  std::optional<Optimized> search;
+  if (arguments.command == Command::optimize) search = optimize_source(arguments);
+  const Engine engine = search ? search->engine : open_engine(arguments);
   engine.save(arguments.engine_path);
-  report_build(arguments, engine);
+  if (!arguments.saved_calibration.empty()) {
+    if (engine.calibration().empty()) {
+      fmt::print(stderr, "warning: the engine has no ranges, so {} is not written\n",
+                 arguments.saved_calibration);
+    } else {
+      save_calibration(arguments.saved_calibration, engine.calibration());
+    }
+  }
+  report_build(arguments, engine, search);
 }
 
 std::map<std::string, Tensor> read_inputs(const Arguments& arguments, const Engine& engine) {
@@ -131,6 +142,7 @@ void bench_command(const Arguments& arguments) {
 void dispatch(const Arguments& arguments) {
   switch (arguments.command) {
     case Command::build:
+    case Command::optimize:
       return build_command(arguments);
     case Command::run:
       return run_command(arguments);

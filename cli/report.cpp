@@ -91,6 +91,41 @@ void print_layers(const std::vector<LayerInfo>& layers) {
   }
 }
 
+Json lifts_json(const std::vector<LiftedLayer>& layers) {
+  Json list = Json::array();
+  for (const LiftedLayer& layer : layers) {
+    list.push_back({{"name", layer.name},
+                    {"precision", to_string(layer.precision)},
+                    {"reason", layer.reason}});
+  }
+  return list;
+}
+
+Json search_json(const Optimized& search) {
+  Json trials = Json::array();
+  for (const Trial& trial : search.trials) {
+    trials.push_back({{"precision", to_string(trial.precision)},
+                      {"quantize", to_string(trial.quantize)},
+                      {"lifted_layers", lifts_json(trial.lifted_layers)},
+                      {"drop", trial.drop},
+                      {"milliseconds", trial.milliseconds ? Json(*trial.milliseconds) : Json()},
+                      {"obstacle", trial.obstacle}});
+  }
+  return {{"trials", trials}, {"chosen", search.chosen}, {"verdict", search.verdict}};
+}
+
+void print_search(const Optimized& search) {
+  fmt::print("\n  {:<11}{:<14}{:>7}{:>11}{:>12}\n", "precision", "quantize", "lifted", "drop",
+             "time");
+  for (const Trial& trial : search.trials) {
+    fmt::print("  {:<11}{:<14}{:>7}{:>11.3g}{:>12}  {}\n", to_string(trial.precision),
+               to_string(trial.quantize), trial.lifted_layers.size(), trial.drop,
+               trial.milliseconds ? fmt::format("{:.3f} ms", *trial.milliseconds) : "-",
+               &trial == &search.trials[search.chosen] ? "chosen" : trial.obstacle);
+  }
+  fmt::print("\n{}\n", search.verdict);
+}
+
 /// The statistics are over the finite elements.
 struct Summary {
   double min = std::numeric_limits<double>::quiet_NaN();
@@ -146,7 +181,8 @@ void print_output(const RunOutput& output) {
 
 }  // namespace
 
-void report_build(const Arguments& arguments, const Engine& engine) {
+void report_build(const Arguments& arguments, const Engine& engine,
+                  const std::optional<Optimized>& search) {
   const BuildStats stats = engine.stats();
   const std::uintmax_t bytes = std::filesystem::file_size(arguments.engine_path);
   const std::size_t profiles = engine.profiles().size();
@@ -161,7 +197,11 @@ void report_build(const Arguments& arguments, const Engine& engine) {
                  {"inputs", tensors_json(engine.inputs())},
                  {"outputs", tensors_json(engine.outputs())},
                  {"plugins", plugins_json(engine)},
+                 {"precision", to_string(engine.precision())},
+                 {"quantize", to_string(engine.quantization())},
+                 {"lifted_layers", lifts_json(engine.lifted_layers())},
                  {"profiles", Json::array()}};
+    if (search) json["search"] = search_json(*search);
     for (std::size_t index = 0; index < profiles; ++index) {
       json["profiles"].push_back(profile_json(engine, index, arguments.layers));
     }
@@ -177,10 +217,16 @@ void report_build(const Arguments& arguments, const Engine& engine) {
     fmt::print("  plugin {}, version {}: {}\n", plugin.name, plugin.version,
                fmt::join(plugin.operators, ", "));
   }
+  for (const LiftedLayer& layer : engine.lifted_layers()) {
+    fmt::print("  lifted {} to {}: {}\n", layer.name,
+               layer.precision == Precision::model ? "its own type" : to_string(layer.precision),
+               layer.reason);
+  }
   for (std::size_t index = 0; arguments.layers && index < profiles; ++index) {
     fmt::print("layers of profile {}:\n", index);
     print_layers(engine.layers(index));
   }
+  if (search) print_search(*search);
 }
 
 void report_run(const Arguments& arguments, const Engine& engine,

@@ -16,7 +16,8 @@ struct RunOutput {
   std::filesystem::path file;  ///< Empty if it was not saved.
 };
 
-void report_build(const Arguments& arguments, const Engine& engine);
+void report_build(const Arguments& arguments, const Engine& engine,
+                  const std::optional<Optimized>& search);
 void report_run(const Arguments& arguments, const Engine& engine,
                 const std::vector<RunOutput>& outputs);
 void report_bench(const Arguments& arguments, const Engine& engine, const BenchmarkResult& result);

@@ -53,7 +53,7 @@ Profile parse_profile(const std::string& flag, const std::vector<std::string>& e
 /// Once the profiles are settled, --shape can only choose the size to run at.
 void check_shapes_select_size(const Arguments& arguments, const std::string& settled_by) {
   for (const auto& [name, range] : parse_profile("--shape", arguments.shapes)) {
-    if (arguments.command == Command::build || range.min != range.max) {
+    if (arguments.command <= Command::optimize || range.min != range.max) {
       throw InputError(
           fmt::format("--shape cannot set the range of \"{}\", because {} already does; with run "
                       "or bench it may give one shape to run at",
@@ -95,6 +95,7 @@ Options shared_options(const Arguments& arguments) {
 BuildOptions build_options(const Arguments& arguments) {
   auto options = shared_options<BuildOptions>(arguments);
   if (!arguments.precision.empty()) options.precision = parse_precision(arguments.precision);
+  if (!arguments.quantize.empty()) options.quantize = parse_quantization(arguments.quantize);
   for (const std::string& entry : arguments.layer_precisions) {
     const auto [pattern, precision] =
         split_assignment("--layer-precision", entry, "'/head/*=fp32'");
@@ -116,7 +117,40 @@ BuildOptions build_options(const Arguments& arguments) {
   return options;
 }
 
+CalibrationOptions calibration_options(const Arguments& arguments) {
+  return {parse_calibration_method(arguments.calibration_method), arguments.percentile};
+}
+
+Calibration calibrate(const Arguments& arguments, const Network& network,
+                      const BuildOptions& options) {
+  if (options.quantize != Quantization::int8 && options.quantize != Quantization::fp8)
+    throw InputError(
+        "--calibration serves only --quantize int8 and --quantize fp8; give one of those");
+  std::error_code ignored;
+  if (!std::filesystem::is_directory(arguments.calibration, ignored))
+    return load_calibration(arguments.calibration);
+  const CalibrationOptions method = calibration_options(arguments);
+  const Samples samples = samples_in(arguments.calibration, network);
+  Calibrator calibrator(network, options);
+  for (std::size_t i = 0; i < samples.count; ++i) calibrator.add(samples.read(i));
+  return calibrator.ranges(method);
+}
+
 }  // namespace
+
+Optimized optimize_source(const Arguments& arguments) {
+  if (arguments.calibration.empty())
+    throw InputError(
+        "optimize needs samples; give a folder of .npy or .npz files with --calibration");
+  if (is_engine_file(arguments.source))
+    throw InputError(arguments.source + " is an engine; optimize needs the ONNX model");
+  for (const std::string& library : arguments.plugins) load_plugin(library);
+  const OptimizeOptions options{build_options(arguments), calibration_options(arguments),
+                                named_metric(arguments.metric), arguments.max_drop,
+                                arguments.held_out};
+  const Network network = Network::from_onnx(arguments.source);
+  return optimize(network, samples_in(arguments.calibration, network), options);
+}
 
 Engine open_engine(const Arguments& arguments) {
   const std::filesystem::path path = arguments.source;
@@ -124,8 +158,11 @@ Engine open_engine(const Arguments& arguments) {
   for (const std::string& library : arguments.plugins) load_plugin(library);
   // A damaged engine should be reported as one, and not as a damaged model.
   if (!is_engine_file(path) && path.extension() != ".engine") {
-    const BuildOptions options = build_options(arguments);
-    return build(Network::from_onnx(path), options);
+    BuildOptions options = build_options(arguments);
+    const Network network = Network::from_onnx(path);
+    if (!arguments.calibration.empty())
+      options.calibration = calibrate(arguments, network, options);
+    return build(network, options);
   }
   if (!arguments.build_only_flags.empty()) {
     throw InputError(fmt::format("{} is an engine, so {} cannot apply; pass the ONNX model instead",

@@ -14,6 +14,9 @@ namespace burnish::cli {
 /// Loads the source if it is an engine, and builds it if it is a model.
 Engine open_engine(const Arguments& arguments);
 
+/// Runs the accuracy guard on the source, which is a model.
+Optimized optimize_source(const Arguments& arguments);
+
 /// The sizes that --shape asks for: each range's `opt`.
 std::map<std::string, Shape> requested_shapes(const Arguments& arguments);
 

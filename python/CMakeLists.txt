@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_DOMAIN burnish NB_SUPPRESS_WARNINGS
-  array.cpp module.cpp network.cpp torch_call.cpp)
+  array.cpp module.cpp network.cpp quantization.cpp torch_call.cpp)
 target_link_libraries(_core PRIVATE burnish burnish_warnings)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../../..")
 

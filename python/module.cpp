@@ -3,6 +3,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -15,6 +16,7 @@
 #include "array.h"
 #include "burnish/burnish.h"
 #include "network.h"
+#include "quantization.h"
 #include "torch_call.h"
 
 namespace burnish::python {
@@ -77,15 +79,19 @@ std::map<std::string, TensorView> views_of(const Arrays& arrays) {
   return views;
 }
 
-Engine build_engine(const Network& network, const std::string& device, const std::string& precision,
-                    const std::vector<std::pair<std::string, std::string>>& layer_precisions,
-                    const std::map<std::string, std::string>& io_formats,
-                    const std::vector<std::string>& padded_outputs,
-                    const std::vector<RangeTuples>& profiles, int threads, int optimization_level,
-                    std::size_t workspace_limit, const std::filesystem::path& timing_cache,
-                    const std::vector<std::string>& disabled_libraries, nb::handle progress,
-                    const std::string& weights, std::size_t memory_budget,
-                    const std::map<std::string, std::string>& in_place_outputs) {
+/// The result refers to `progress`.
+BuildOptions make_options(const std::string& device, const std::string& precision,
+                          const std::vector<std::pair<std::string, std::string>>& layer_precisions,
+                          const std::map<std::string, std::string>& io_formats,
+                          const std::vector<std::string>& padded_outputs,
+                          const std::vector<RangeTuples>& profiles, int threads,
+                          int optimization_level, std::size_t workspace_limit,
+                          const std::filesystem::path& timing_cache,
+                          const std::vector<std::string>& disabled_libraries, nb::handle progress,
+                          const std::string& weights, std::size_t memory_budget,
+                          const std::map<std::string, std::string>& in_place_outputs,
+                          const std::string& quantize, const RangeRows& calibration,
+                          const LiftRows& lifted_layers) {
   BuildOptions options{.device = device,
                        .precision = parse_precision(precision),
                        .io_formats = io_formats,
@@ -99,7 +105,10 @@ Engine build_engine(const Network& network, const std::string& device, const std
                        .progress = progress_from(progress),
                        .weights = parse_weight_policy(weights),
                        .memory_budget = memory_budget,
-                       .in_place_outputs = in_place_outputs};
+                       .in_place_outputs = in_place_outputs,
+                       .quantize = parse_quantization(quantize),
+                       .calibration = from_rows(calibration),
+                       .lifted_layers = from_rows(lifted_layers)};
   for (const auto& [pattern, name] : layer_precisions) {
     options.layer_precisions.emplace_back(pattern, parse_precision(name));
   }
@@ -109,8 +118,7 @@ Engine build_engine(const Network& network, const std::string& device, const std
       profile[name] = {std::get<0>(range), std::get<1>(range), std::get<2>(range)};
     }
   }
-  const nb::gil_scoped_release released;
-  return build(network, options);
+  return options;
 }
 
 Engine load_engine(const std::filesystem::path& path, const std::string& device,
@@ -241,6 +249,10 @@ void define_engine(nb::module_& module) {
              return nb::make_tuple(stats.tactics_timed, stats.kernels_compiled, stats.weight_bytes,
                                    stats.seconds, stats.borrowed_bytes);
            })
+      .def("precision", [](const Engine& self) { return to_string(self.precision()); })
+      .def("quantization", [](const Engine& self) { return to_string(self.quantization()); })
+      .def("calibration", [](const Engine& self) { return to_rows(self.calibration()); })
+      .def("lifted_layers", [](const Engine& self) { return to_rows(self.lifted_layers()); })
       .def("refit", &refit_engine)
       .def("create_context", &Engine::create_context, WithoutGil())
       .def("allocate", &allocate_array)
@@ -257,7 +269,10 @@ void define_module(nb::module_& module) {
   define_context(module);
   define_engine(module);
   define_torch_call(module);
-  module.def("build", &build_engine);
+  define_quantization(module);
+  nb::class_<BuildOptions>(module, "BuildOptions")
+      .def_static("of", &make_options, nb::keep_alive<0, 12>());
+  module.def("build", &build, WithoutGil());
   module.def("load", &load_engine);
   module.def("version", &version);
   module.def(

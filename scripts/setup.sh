@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 level=${1:-build}
 packages=(ca-certificates g++ cmake ninja-build pkg-config ccache python3-venv python3-dev
   libprotozero-dev libflatbuffers-dev flatbuffers-compiler libxxhash-dev libhwy-dev libcli11-dev
-  nlohmann-json3-dev libfmt-dev)
+  nlohmann-json3-dev libfmt-dev zlib1g-dev)
 case $level in
   build) ;;
   test) packages+=(librapidcheck-dev libgtest-dev libgmock-dev clang-tidy-22 clang-format-19) ;;

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "burnish/benchmark.h"
+#include "burnish/calibration.h"
 #include "burnish/engine.h"
 #include "burnish/error.h"
 #include "burnish/network.h"
+#include "burnish/optimize.h"
 #include "burnish/options.h"
 #include "burnish/plugin.h"
 #include "burnish/tensor.h"

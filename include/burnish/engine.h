@@ -40,7 +40,7 @@ struct TensorInfo {
 struct LayerInfo {
   std::string kind{};                  ///< Such as "conv", "matmul", "reduce" or "pointwise".
   std::string tactic{};                ///< The implementation that was chosen.
-  DType dtype = DType::float32;        ///< Of the operands if it multiplies, else of the result.
+  DType dtype = DType::float32;        ///< Of its weights or operands, or else of the result.
   std::vector<std::string> sources{};  ///< The model's nodes that it computes.
   double tuned_microseconds = 0;       ///< What the tuner measured; 0 if it timed nothing.
 };
@@ -109,6 +109,12 @@ class BURNISH_API Engine {
   std::vector<Profile> profiles() const;
   std::vector<LayerInfo> layers(std::size_t profile = 0) const;
   BuildStats stats() const;
+
+  /// The options of those names that it was built with.
+  Precision precision() const;
+  Quantization quantization() const;
+  Calibration calibration() const;
+  std::vector<LiftedLayer> lifted_layers() const;
 
   /// An engine for the same model with other weights, under the options that this one was built
   /// with. It takes over this engine's tactics and kernels.

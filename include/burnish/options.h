@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -25,6 +26,37 @@ enum class Precision : std::uint8_t {
 
 BURNISH_API std::string to_string(Precision precision);
 BURNISH_API Precision parse_precision(std::string_view name);
+
+/// What happens to the convolutions and matrix products that have constant weights.
+enum class Quantization : std::uint8_t {
+  none,
+  int8,          ///< Weights and activations. It needs a Calibration.
+  fp8,           ///< The same in float8_e4m3fn.
+  int8_weights,  ///< Only the weights of matrix products, with a scale for each column.
+  int4_weights,  ///< The same, with a scale and a zero point for each group of a column.
+};
+
+BURNISH_API std::string to_string(Quantization quantization);
+BURNISH_API Quantization parse_quantization(std::string_view name);
+
+/// What samples showed of one tensor. TensorRT's calibration cache holds only the scale.
+struct TensorRange {
+  float scale = 0;  ///< INT8 clips magnitudes above 127 times this.
+  std::optional<float> low{};
+  std::optional<float> high{};
+  /// The largest magnitude in each channel, if a few stand out so far that they are to be smoothed.
+  std::vector<float> channels{};
+};
+
+/// By tensor name.
+using Calibration = std::map<std::string, TensorRange>;
+
+/// A node that is not quantized, and is computed in `precision`.
+struct LiftedLayer {
+  std::string name{};
+  Precision precision = Precision::model;
+  std::string reason{};
+};
 
 /// An engine is right for every shape from `min` to `max`, and tuned at `opt`.
 struct ShapeRange {
@@ -96,6 +128,11 @@ struct BuildOptions {
   std::size_t memory_budget = 0;
   /// By output name: the input whose memory it overwrites, as a key-value cache's new state does.
   std::map<std::string, std::string> in_place_outputs{};
+  /// Nodes that `layer_precisions` matches are left out of it.
+  Quantization quantize = Quantization::none;
+  Calibration calibration{};
+  /// As the accuracy guard chose them. Each wins over `layer_precisions`.
+  std::vector<LiftedLayer> lifted_layers{};
 };
 
 struct LoadOptions {

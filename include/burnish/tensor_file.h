@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
+#include <string>
 
 #include "burnish/export.h"
 #include "burnish/tensor.h"
@@ -9,6 +11,9 @@ namespace burnish {
 
 /// Reads a NumPy .npy file or an ONNX TensorProto (.pb).
 BURNISH_API Tensor load_tensor(const std::filesystem::path& path);
+
+/// Reads the arrays of a NumPy .npz file, plain or compressed.
+BURNISH_API std::map<std::string, Tensor> load_tensors(const std::filesystem::path& path);
 
 /// Writes a .npy file atomically. NumPy has no bfloat16, so that is written as float32.
 BURNISH_API void save_tensor(const std::filesystem::path& path, const Tensor& tensor);

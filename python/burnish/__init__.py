@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from burnish import _core, _dynamo_backend
 from burnish import logging as logging
-from burnish._build import build, load
+from burnish._build import build, calibrate, load
+from burnish._calibration import Calibration
 from burnish._context import Context
 from burnish._core import Array, Value, available_devices, supported_operators
 from burnish._engine import Engine
@@ -22,9 +23,11 @@ from burnish._records import (
     BuildStats,
     Distribution,
     LayerInfo,
+    LiftedLayer,
     PluginInfo,
     ShapeRange,
     TensorInfo,
+    TensorRange,
 )
 
 if TYPE_CHECKING:
@@ -59,6 +62,7 @@ __all__ = [
     "Array",
     "BenchmarkResult",
     "BuildStats",
+    "Calibration",
     "Context",
     "DeviceError",
     "Distribution",
@@ -66,15 +70,18 @@ __all__ = [
     "Error",
     "InputError",
     "LayerInfo",
+    "LiftedLayer",
     "Network",
     "OutOfMemoryError",
     "PluginInfo",
     "ShapeRange",
     "TensorInfo",
+    "TensorRange",
     "UnsupportedError",
     "Value",
     "available_devices",
     "build",
+    "calibrate",
     "load",
     "load_plugin",
     "supported_operators",

@@ -1,7 +1,8 @@
-"""The two ways to get an engine."""
+"""Building, calibrating and loading."""
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,9 +10,20 @@ from typing import Any
 from burnish import _arguments as check
 from burnish import _core
 from burnish._arguments import Path, Ranges
+from burnish._calibration import (
+    PERCENTILE,
+    Calibration,
+    Samples,
+    add_samples,
+    check_use,
+    known_ranges,
+)
 from burnish._engine import Engine
+from burnish._errors import InputError
 from burnish._network import Model, native_network
+from burnish._options import native_options
 from burnish._progress import Progress, reporting
+from burnish._records import LiftedLayer
 
 
 def build(
@@ -32,6 +44,10 @@ def build(
     weights: str = "auto",
     memory_budget: int = 0,
     in_place_outputs: Mapping[str, str] | None = None,
+    quantize: str | None = None,
+    calibration: Calibration | Samples | None = None,
+    calibration_method: str = "mse",
+    lifted_layers: Sequence[LiftedLayer] = (),
 ) -> Engine:
     """Optimizes an ONNX model and tunes it for one device.
 
@@ -54,27 +70,90 @@ def build(
         weights: Whether to "copy" or "borrow" a Network's constants. "auto" copies if they fit.
         memory_budget: The most device memory to take, in bytes. 0 means what is free.
         in_place_outputs: By output name, the input whose memory it overwrites.
+        quantize: "int8", "fp8", "int8-weights" or "int4-weights". Nodes that `layer_precisions`
+            matches are left out of it.
+        calibration: What "int8" and "fp8" need: an iterable of input dicts, a folder of .npy or
+            .npz files, a `Calibration`, or the path of a calibration cache.
+        calibration_method: As `calibrate` takes it.
+        lifted_layers: Nodes to leave out by their exact names, as the accuracy guard chose them.
     """
+    check_use(quantize, calibration, calibration_method)
+    network = native_network(model)
     with reporting(progress) as report:
-        native = _core.build(
-            native_network(model),
-            str(device),
-            "model" if precision is None else check.text("precision", precision),
-            list(check.texts_by_name("layer_precisions", layer_precisions).items()),
-            check.texts_by_name("io_formats", io_formats),
-            check.texts("padded_outputs", padded_outputs),
-            check.profiles(shapes),
-            check.count("threads", threads),
-            check.count("optimization_level", optimization_level),
-            check.count("workspace_limit", workspace_limit, bits=63),
-            check.path("timing_cache", timing_cache or ""),
-            check.texts("disabled_libraries", disabled_libraries),
+        options = functools.partial(
+            native_options,
             report,
-            check.text("weights", weights),
-            check.count("memory_budget", memory_budget, bits=63),
-            check.texts_by_name("in_place_outputs", in_place_outputs),
+            device=device,
+            precision=precision,
+            layer_precisions=layer_precisions,
+            io_formats=io_formats,
+            padded_outputs=padded_outputs,
+            shapes=shapes,
+            threads=threads,
+            optimization_level=optimization_level,
+            workspace_limit=workspace_limit,
+            timing_cache=timing_cache,
+            disabled_libraries=disabled_libraries,
+            weights=weights,
+            memory_budget=memory_budget,
+            in_place_outputs=in_place_outputs,
+            quantize=quantize,
+            lifted_layers=lifted_layers,
         )
-    return Engine(native)
+        ranges = known_ranges(calibration)
+        if ranges is None:
+            ranges = _measure(network, calibration, options(), calibration_method, PERCENTILE)
+        return Engine(_core.build(network, options(calibration=ranges)))
+
+
+def _measure(
+    network: _core.Network,
+    samples: object,
+    options: _core.BuildOptions,
+    method: str,
+    percentile: float,
+) -> Calibration:
+    calibrator = _core.Calibrator(network, options, False)
+    add_samples(calibrator, network, samples)
+    return Calibration._of(calibrator.ranges(method, percentile))
+
+
+def calibrate(
+    model: Model,
+    samples: Samples,
+    *,
+    method: str = "mse",
+    percentile: float = PERCENTILE,
+    device: str = "auto",
+    io_formats: Mapping[str, str] | None = None,
+    shapes: Ranges | Sequence[Ranges] | None = None,
+    threads: int = 0,
+    memory_budget: int = 0,
+    progress: Progress = True,
+) -> Calibration:
+    """Runs the model on one sample after another, and returns the ranges that `build` needs.
+
+    Args:
+        samples: An iterable of dicts by input name, or a folder of .npy or .npz files.
+        method: How a tensor is clipped: for the least squared error ("mse"), not at all
+            ("minmax"), for the least divergence ("entropy"), or at a "percentile".
+        percentile: The share of the magnitudes, in percent, that the last method keeps.
+
+    The other arguments are those of `build`.
+    """
+    check_use(None, None, method)
+    if not isinstance(percentile, int | float) or not 0 < percentile <= 100:
+        raise InputError(f"percentile must be more than 0 and at most 100, not {percentile!r}")
+    with reporting(progress) as report:
+        options = native_options(
+            report,
+            device=device,
+            io_formats=io_formats,
+            shapes=shapes,
+            threads=threads,
+            memory_budget=memory_budget,
+        )
+        return _measure(native_network(model), samples, options, method, percentile)
 
 
 def load(

@@ -6,6 +6,9 @@ _Path = str | PathLike[str]
 _Shape = Sequence[int]
 _Ranges = Mapping[str, tuple[_Shape, _Shape, _Shape]]
 _Progress = bool | Callable[[str, int, int], object]
+_Calibration = Mapping[str, tuple[float, float | None, float | None, Sequence[float]]]
+_Lifts = Sequence[tuple[str, str, str]]
+_Score = Callable[[list[str]], float]
 
 class Array:
     @staticmethod
@@ -71,6 +74,10 @@ class Engine:
     def profiles(self) -> list[_Ranges]: ...
     def layers(self, profile: int, /) -> list[tuple[str, str, str, list[str], float]]: ...
     def stats(self) -> tuple[int, int, int, float, int]: ...
+    def precision(self) -> str: ...
+    def quantization(self) -> str: ...
+    def calibration(self) -> _Calibration: ...
+    def lifted_layers(self) -> _Lifts: ...
     def refit(
         self, network: Network, weights: str, memory_budget: int, progress: _Progress, /
     ) -> Engine: ...
@@ -106,25 +113,46 @@ class TorchCall:
     def attempt(self, tensors: Sequence[object], /) -> list[Any] | None: ...
     def at_shapes(self, shapes: Sequence[_Shape], /) -> TorchCall: ...
 
-def build(
-    network: Network,
-    device: str,
-    precision: str,
-    layer_precisions: Sequence[tuple[str, str]],
-    io_formats: Mapping[str, str],
-    padded_outputs: Sequence[str],
-    profiles: Sequence[_Ranges],
-    threads: int,
-    optimization_level: int,
-    workspace_limit: int,
-    timing_cache: _Path,
-    disabled_libraries: Sequence[str],
-    progress: _Progress,
-    weights: str,
-    memory_budget: int,
-    in_place_outputs: Mapping[str, str],
-    /,
-) -> Engine: ...
+class BuildOptions:
+    @staticmethod
+    def of(
+        device: str,
+        precision: str,
+        layer_precisions: Sequence[tuple[str, str]],
+        io_formats: Mapping[str, str],
+        padded_outputs: Sequence[str],
+        profiles: Sequence[_Ranges],
+        threads: int,
+        optimization_level: int,
+        workspace_limit: int,
+        timing_cache: _Path,
+        disabled_libraries: Sequence[str],
+        progress: _Progress,
+        weights: str,
+        memory_budget: int,
+        in_place_outputs: Mapping[str, str],
+        quantize: str,
+        calibration: _Calibration,
+        lifted_layers: _Lifts,
+        /,
+    ) -> BuildOptions: ...
+
+class Calibrator:
+    def __init__(
+        self, network: Network, options: BuildOptions, watches_overflow: bool, /
+    ) -> None: ...
+    def add(self, inputs: Mapping[str, Array], /) -> None: ...
+    def add_folder(self, folder: _Path, network: Network, /) -> None: ...
+    def ranges(self, method: str, percentile: float, /) -> _Calibration: ...
+    def layers(self, quantization: str, /) -> list[str]: ...
+    def overflows(self) -> _Lifts: ...
+
+def build(network: Network, options: BuildOptions, /) -> Engine: ...
+def load_calibration(path: _Path, /) -> _Calibration: ...
+def save_calibration(path: _Path, calibration: _Calibration, /) -> None: ...
+def fewest_lifts(
+    layers: Sequence[str], error: _Score, drop: _Score, max_drop: float, precision: str, /
+) -> _Lifts | None: ...
 def load(
     path: _Path,
     device: str,

@@ -8,6 +8,7 @@ from typing import Any
 
 from burnish import _arguments as check
 from burnish import _core, _frameworks
+from burnish._calibration import Calibration
 from burnish._context import Context, enqueue_into_new_arrays, require_writable
 from burnish._frameworks import HOST, TORCH, Borrowed, Framework
 from burnish._network import Model, native_network
@@ -17,6 +18,7 @@ from burnish._records import (
     BuildStats,
     Distribution,
     LayerInfo,
+    LiftedLayer,
     PluginInfo,
     ShapeRange,
     TensorInfo,
@@ -90,6 +92,23 @@ class Engine:
     @property
     def stats(self) -> BuildStats:
         return BuildStats(*self._native.stats())
+
+    @property
+    def precision(self) -> str | None:
+        """As `build` was given it, like the next three."""
+        return None if (name := self._native.precision()) == "model" else name
+
+    @property
+    def quantization(self) -> str | None:
+        return None if (name := self._native.quantization()) == "none" else name
+
+    @property
+    def calibration(self) -> Calibration:
+        return Calibration._of(self._native.calibration())
+
+    @property
+    def lifted_layers(self) -> list[LiftedLayer]:
+        return [LiftedLayer(*row) for row in self._native.lifted_layers()]
 
     def layers(self, profile: int = 0) -> list[LayerInfo]:
         """The steps of a run under one profile, in order."""

@@ -1,5 +1,6 @@
 """The plain values that an engine reports."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,6 +38,26 @@ class LayerInfo:
     dtype: str
     sources: tuple[str, ...]
     tuned_microseconds: float
+
+
+class LiftedLayer(NamedTuple):
+    """A node that is not quantized, and is computed in `precision`."""
+
+    name: str
+    precision: str = "model"
+    reason: str = ""
+
+
+class TensorRange(NamedTuple):
+    """What samples showed of one tensor. INT8 clips magnitudes above 127 times the `scale`.
+
+    `channels` has the largest magnitude of each, if a few stand out and are to be smoothed.
+    """
+
+    scale: float
+    low: float | None = None
+    high: float | None = None
+    channels: Sequence[float] = ()
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,12 @@ std::vector<TensorInfo> Engine::outputs() const {
   return describe(model_->module, model_->module.outputs);
 }
 BuildStats Engine::stats() const { return model_->stats; }
+Precision Engine::precision() const { return model_->portable.options.precision; }
+Quantization Engine::quantization() const { return model_->portable.options.quantize; }
+Calibration Engine::calibration() const { return model_->portable.options.calibration; }
+std::vector<LiftedLayer> Engine::lifted_layers() const {
+  return model_->portable.options.lifted_layers;
+}
 
 std::vector<Profile> Engine::profiles() const {
   std::vector<Profile> profiles;

@@ -8,15 +8,13 @@
 #include "core/tensor.h"
 #include "cuda/backend.h"
 #include "ir/origin.h"
+#include "onnx/generated_names.h"
 #include "onnx/type_code.h"
 #include "ops/import.h"
 #include "ops/onnx_node.h"
 
 namespace burnish {
 namespace {
-
-/// Starts the names that are made up for values, and so no name that the caller chooses.
-constexpr char kGenerated = '%';
 
 void require_defined_here(bool defined_here) {
   if (!defined_here) fail("a network read from ONNX cannot be extended; edit the model instead");
@@ -42,7 +40,7 @@ ir::WeightRef borrowed_weight(const TensorView& view, std::shared_ptr<const void
 }
 
 void check_port_name(const onnx::Model& model, const std::string& name) {
-  if (name.empty() || name.front() == kGenerated) {
+  if (name.empty() || name.front() == onnx::kGeneratedPrefix) {
     fail("an input or output cannot be named \"{}\"; start its name with a letter", name);
   }
   const auto named = [&](const onnx::ValueInfo& port) { return port.name == name; };
@@ -97,7 +95,8 @@ Network::Value Network::new_value(const std::string& name) {
   value.family_ = family_;
   // The names of a subgraph's own inputs and outputs must not hide those around it.
   const bool as_given = !name.empty() && !is_subgraph_;
-  value.name_ = as_given ? name : fmt::format("{}{}#{}", kGenerated, name, family_->values++);
+  value.name_ =
+      as_given ? name : fmt::format("{}{}#{}", onnx::kGeneratedPrefix, name, family_->values++);
   return value;
 }
 

@@ -4,6 +4,7 @@
 #include "core/fail.h"
 #include "core/file.h"
 #include "core/npy.h"
+#include "core/zip.h"
 #include "onnx/model.h"
 
 namespace burnish {
@@ -12,11 +13,27 @@ Tensor load_tensor(const std::filesystem::path& path) {
   const MappedFile file(path);
   const std::string_view bytes = file.bytes();
   return with_location(path.string(), [&] {
-    if (bytes.starts_with("PK\x03\x04")) {
+    if (bytes.starts_with(kZipMagic)) {
       fail("it is a zip archive, such as a .npz file; save each array with numpy.save");
     }
     return bytes.starts_with(kNpyMagic) ? parse_npy(bytes) : onnx::read_tensor(bytes);
   });
+}
+
+std::map<std::string, Tensor> load_tensors(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  std::map<std::string, Tensor> tensors;
+  with_location(path.string(), [&] {
+    if (!file.bytes().starts_with("PK")) fail("it is not a .npz file; save it with numpy.savez");
+    for_each_member(file.bytes(), [&](const std::string& member, std::string_view bytes) {
+      const std::string name = member.substr(0, member.rfind(".npy"));
+      if (!bytes.starts_with(kNpyMagic))
+        fail("its member \"{}\" is not an array; save it with numpy.savez", member);
+      tensors[name] =
+          with_location(fmt::format("array \"{}\"", name), [&] { return parse_npy(bytes); });
+    });
+  });
+  return tensors;
 }
 
 void save_tensor(const std::filesystem::path& path, const Tensor& tensor) {

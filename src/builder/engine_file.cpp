@@ -2,8 +2,10 @@
 
 #include "builder/container.h"
 #include "builder/sections.h"
+#include "core/bands.h"
 #include "core/fail.h"
 #include "core/file_kind.h"
+#include "core/narrow.h"
 #include "core/tensor.h"
 
 namespace burnish::builder {
@@ -19,6 +21,29 @@ void require_engine_magic(std::string_view bytes) {
        bytes.front() == '\x08' ? ": it looks like an ONNX model;" : ";");
 }
 
+/// A file holds two 4-bit elements in each byte, the first in its low half.
+Tensor as_stored(const Tensor& tensor) {
+  if (bit_width(tensor.dtype()) != 4) return tensor;
+  const Tensor pairs = filled(DType::uint8, {ceil_div(tensor.size(), 2)}, {});
+  auto* bytes = pairs.data<std::uint8_t>();
+  const auto* codes = tensor.data<std::uint8_t>();
+  for (int64_t i = 0, count = tensor.size(); i < count; ++i)
+    bytes[i / 2] |= (codes[i] & 0xFU) << (i % 2 * 4);
+  return pairs;
+}
+
+ir::WeightRef from_pairs(const Tensor& pairs, DType dtype, const Shape& shape) {
+  return ir::lazy_weight(dtype, shape, [=] {
+    Tensor tensor(dtype, shape);
+    const auto* bytes = pairs.data<std::uint8_t>();
+    auto* codes = tensor.data<std::uint8_t>();
+    for_each_band(tensor.size(), 1, [&](int64_t first, int64_t count) {
+      for (int64_t i = first; i < first + count; ++i) codes[i] = bytes[i / 2] >> (i % 2 * 4) & 0xFU;
+    });
+    return tensor;
+  });
+}
+
 }  // namespace
 
 EngineFile read_engine_file(const std::filesystem::path& path) {
@@ -28,11 +53,13 @@ EngineFile read_engine_file(const std::filesystem::path& path) {
     const Container container(file->bytes());
     const std::vector<std::string_view> weights = container.all(SectionKind::weight);
     const auto weight = [&](size_t index, DType dtype, const Shape& shape) {
-      if (index >= weights.size() ||
-          weights[index].size() != element_count(shape) * size_of(dtype)) {
+      const bool paired = bit_width(dtype) == 4;
+      const int64_t count = paired ? ceil_div(element_count(shape), 2) : element_count(shape);
+      if (index >= weights.size() || weights[index].size() != count * size_of(dtype))
         fail_damaged(fmt::format("weight {} does not match its shape", index));
-      }
-      return ir::resident_weight(Tensor(dtype, shape, weights[index].data(), file));
+      const char* data = weights[index].data();
+      return paired ? from_pairs(Tensor(DType::uint8, {count}, data, file), dtype, shape)
+                    : ir::resident_weight(Tensor(dtype, shape, data, file));
     };
     EngineFile engine{decode_model(container.only(SectionKind::model), weight), {}};
     engine.model.files.push_back(file);
@@ -49,7 +76,7 @@ void write_engine_file(const std::filesystem::path& path, const PortableModel& m
   writer.add(SectionKind::model, model.encoded);
   for (const ir::WeightRef& weight : model.sections) {
     model.require_unchanged_files();
-    const Tensor tensor = weight->load();
+    const Tensor tensor = as_stored(weight->load());
     writer.add(SectionKind::weight, {tensor.data<char>(), tensor.bytes()});
   }
   model.require_unchanged_files();

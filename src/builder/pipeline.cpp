@@ -21,6 +21,7 @@
 #include "passes/in_place_outputs.h"
 #include "passes/pad_outputs.h"
 #include "passes/passes.h"
+#include "quantize/quantize.h"
 
 namespace burnish::builder {
 namespace {
@@ -51,6 +52,15 @@ void check_options(const BuildOptions& options) {
       fail("\"{}\" is not a library that can be disabled; use cublaslt or cudnn", library);
     }
   }
+  for (const auto& [name, range] : options.calibration) {
+    const auto is_size = [](float value) { return std::isfinite(value) && value >= 0; };
+    if (!is_size(range.scale) ||
+        !is_size(range.high.value_or(0) -
+                 std::min(range.low.value_or(0), range.high.value_or(0))) ||
+        !std::ranges::all_of(range.channels, is_size)) {
+      fail("the calibration of \"{}\" is negative or not finite; calibrate again", name);
+    }
+  }
   check_timing_cache_path(options.timing_cache);
 }
 
@@ -61,14 +71,10 @@ PortableModel optimize(const onnx::Model& model, const BuildOptions& options,
   reporter.progress("optimizing", 0, 1);
   const ops::Signature signature =
       ops::resolve_signature(model, options.profiles, options.io_formats);
-  ir::Graph graph = ops::import_model(model, signature);
-  graph = passes::pad_outputs(std::move(graph), options.padded_outputs, reporter);
+  ir::Graph graph = import_graph(model, signature, options, keeps_weights_apart, reporter);
+  graph = quantize::quantize_layers(std::move(graph), model, options, reporter);
   graph = ir::everywhere(std::move(graph), [&](ir::Graph part) {
-    part = passes::recognize_norms(std::move(part));
-    part = passes::recognize_attention(std::move(part));
-    part = passes::fold_batch_norms(std::move(part), keeps_weights_apart);
-    return passes::assign_precision(std::move(part), {options.precision, options.layer_precisions},
-                                    reporter);
+    return passes::assign_precision(std::move(part), passes::policy_of(options), reporter);
   });
   graph = passes::mark_in_place_outputs(std::move(graph), options.in_place_outputs);
   PortableModel portable = make_portable(graph, settle_profiles(graph, signature, reporter),
@@ -76,6 +82,31 @@ PortableModel optimize(const onnx::Model& model, const BuildOptions& options,
   portable.files = model.files;
   reporter.progress("optimizing", 1, 1);
   return portable;
+}
+
+/// Says where quantizing will change the results and bring no speed.
+void warn_of_idle_quantization(const PortableModel& model, const backend::Backend& backend,
+                               const Reporter& reporter) {
+  const Quantization asked = model.options.quantize;
+  if (asked == Quantization::none) return;
+  const kernel::Target target = backend.target();
+  const bool served = asked == Quantization::int8  ? target.multiplies_int8
+                      : asked == Quantization::fp8 ? target.multiplies_fp8
+                                                   : target.unpacks_weights;
+  const auto in_halves = [](const ir::Node& node) { return is_half(node.type.dtype); };
+  if (!served) {
+    reporter.log(
+        LogLevel::warning,
+        fmt::format("{} has no kernels for {}, so the engine computes its function in floats, "
+                    "which is no faster",
+                    backend.fingerprint(), to_string(asked)));
+  } else if (target.vector_operands && std::ranges::none_of(model.graph.nodes, in_halves)) {
+    reporter.log(
+        LogLevel::warning,
+        fmt::format("beside {}, the rest stays in fp32, which loses much or all of the gain on "
+                    "a GPU; also ask for the precision fp16 or bf16",
+                    to_string(asked)));
+  }
 }
 
 /// The second half, up to the choice of tactics.
@@ -207,6 +238,18 @@ void require_same_profiles(const std::vector<ops::SizeProfile>& built,
 
 }  // namespace
 
+ir::Graph import_graph(const onnx::Model& model, const ops::Signature& signature,
+                       const BuildOptions& options, bool keeps_weights_apart,
+                       const Reporter& reporter) {
+  ir::Graph graph = ops::import_model(model, signature);
+  graph = passes::pad_outputs(std::move(graph), options.padded_outputs, reporter);
+  return ir::everywhere(std::move(graph), [&](ir::Graph part) {
+    part = passes::recognize_norms(std::move(part));
+    part = passes::recognize_attention(std::move(part));
+    return passes::fold_batch_norms(std::move(part), keeps_weights_apart);
+  });
+}
+
 std::shared_ptr<CompiledModel> compile(PortableModel portable, Tuning tuning,
                                        std::shared_ptr<backend::Backend> backend,
                                        const LoadOptions& options, WeightPolicy policy) {
@@ -239,7 +282,8 @@ std::shared_ptr<CompiledModel> compile(PortableModel portable, Tuning tuning,
   return model;
 }
 
-std::shared_ptr<const CompiledModel> build(const onnx::Model& model, const BuildOptions& options) {
+std::shared_ptr<const CompiledModel> build(const onnx::Model& model, const BuildOptions& options,
+                                           Tuning known) {
   const Clock::time_point start = Clock::now();
   const Reporter reporter{options.log, options.progress};
   check_options(options);
@@ -247,7 +291,9 @@ std::shared_ptr<const CompiledModel> build(const onnx::Model& model, const Build
   const bool borrows =
       expects_to_borrow(model, options, backend->device(), {*backend, options.memory_budget});
   const auto compiled = with_location(model.origin, [&] {
-    return compile(optimize(model, options, borrows, reporter), {}, std::move(backend),
+    PortableModel portable = optimize(model, options, borrows, reporter);
+    warn_of_idle_quantization(portable, *backend, reporter);
+    return compile(std::move(portable), std::move(known), std::move(backend),
                    {.timing_cache = options.timing_cache,
                     .log = options.log,
                     .progress = options.progress,

@@ -82,6 +82,23 @@ std::map<std::string, std::string> pairs(const flatbuffers::Vector<Offset<schema
   return result;
 }
 
+void decode_quantization(const schema::Options& stored, BuildOptions& options) {
+  if (stored.quantize() == nullptr || stored.calibration() == nullptr ||
+      stored.lifted_layers() == nullptr)
+    return;
+  options.quantize = parse_quantization(stored.quantize()->str());
+  for (const schema::Range* given : *stored.calibration()) {
+    TensorRange& range = options.calibration[given->tensor()->str()];
+    range = {.scale = given->scale(), .channels = numbers(given->channels())};
+    if (given->low()) range.low = *given->low();
+    if (given->high()) range.high = *given->high();
+  }
+  for (const schema::LiftedLayer* layer : *stored.lifted_layers()) {
+    options.lifted_layers.push_back(
+        {layer->name()->str(), parse_precision(layer->precision()->str()), layer->reason()->str()});
+  }
+}
+
 BuildOptions decode_options(const schema::Options& stored) {
   const backend::SearchOptions search = decode_search(*stored.search());
   BuildOptions options{.precision = parse_precision(stored.precision()->str()),
@@ -97,6 +114,7 @@ BuildOptions decode_options(const schema::Options& stored) {
   if (stored.in_place_outputs() != nullptr) {
     options.in_place_outputs = pairs(*stored.in_place_outputs());
   }
+  decode_quantization(stored, options);
   if (stored.profiles() == nullptr) return options;
   for (const schema::GivenProfile* given : *stored.profiles()) {
     Profile& profile = options.profiles.emplace_back();
@@ -219,6 +237,20 @@ class ModelEncoder {
     return encode_pair(out_, pair.first, pair.second);
   }
 
+  Offset<schema::Range> table(const Calibration::value_type& entry) {
+    const auto& [name, range] = entry;
+    const auto stored = [](std::optional<float> value) {
+      return value ? flatbuffers::Optional<float>(*value) : flatbuffers::nullopt;
+    };
+    return schema::CreateRangeDirect(out_, name.c_str(), range.scale, stored(range.low),
+                                     stored(range.high), &range.channels);
+  }
+
+  Offset<schema::LiftedLayer> table(const LiftedLayer& layer) {
+    return schema::CreateLiftedLayerDirect(
+        out_, layer.name.c_str(), to_string(layer.precision).c_str(), layer.reason.c_str());
+  }
+
   Offset<schema::Options> table(const BuildOptions& options, bool keeps_weights_apart) {
     const auto precision = out_.CreateString(to_string(options.precision));
     const auto layers = encode_each(out_, options.layer_precisions, [&](const auto& pair) {
@@ -228,11 +260,15 @@ class ModelEncoder {
     const auto profiles = all(options.profiles);
     const auto padded = out_.CreateVectorOfStrings(options.padded_outputs);
     const auto in_place = all(options.in_place_outputs);
+    const auto quantize = out_.CreateString(to_string(options.quantize));
+    const auto calibration = all(options.calibration);
+    const auto lifted = all(options.lifted_layers);
     backend::SearchOptions search{options.optimization_level, options.workspace_limit,
                                   options.disabled_libraries};
     std::ranges::sort(search.disabled_libraries);
     return schema::CreateOptions(out_, precision, layers, formats, encode_search(out_, search),
-                                 profiles, padded, in_place, keeps_weights_apart);
+                                 profiles, padded, in_place, keeps_weights_apart, quantize,
+                                 calibration, lifted);
   }
 
   FlatBufferBuilder out_;
@@ -338,7 +374,8 @@ class ModelDecoder {
       attributes.emplace_back(pair->name()->str(), pair->value()->str());
     }
     ir::Op op = ir::make_op(node.primitive()->str(), attributes, lookup_);
-    require(!std::holds_alternative<ir::Stage>(op), "its graph is not portable");
+    require(!std::holds_alternative<ir::Stage>(op) && !std::holds_alternative<ir::PackedMatMul>(op),
+            "its graph is not portable");
     if (auto* constant = std::get_if<ir::Constant>(&op)) {
       require(node.weight() >= 0 && node.weight() < std::ssize(weights_),
               "a constant has no weight");

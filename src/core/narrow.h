@@ -34,6 +34,11 @@ float decode_narrow(DType dtype, unsigned code);
 /// truncate, and are 0 for a value that they cannot hold.
 unsigned encode_narrow(DType dtype, double value);
 
+/// The types of the codes that tensor cores multiply.
+constexpr bool is_code(DType dtype) {
+  return dtype == DType::int8 || dtype == DType::uint8 || dtype == DType::float8_e4m3fn;
+}
+
 /// Truncates, and sets the last bit if anything was lost. Rounding the result again, to fewer bits,
 /// gives what rounding `value` once would.
 float round_to_odd(double value);

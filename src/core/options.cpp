@@ -13,6 +13,7 @@ namespace {
 
 constexpr std::array kPrecisionNames{"model", "fp32", "tf32", "fp16", "bf16"};
 constexpr std::array kWeightPolicyNames{"auto", "copy", "borrow"};
+constexpr std::array kQuantizationNames{"none", "int8", "fp8", "int8-weights", "int4-weights"};
 
 class ConsoleProgress {
  public:
@@ -48,7 +49,20 @@ Precision parse_precision(std::string_view name) {
   for (std::size_t i = 0; i < kPrecisionNames.size(); ++i) {
     if (name == kPrecisionNames[i]) return static_cast<Precision>(i);
   }
-  fail("\"{}\" is not a precision; use one of {}", name, fmt::join(kPrecisionNames, ", "));
+  const bool quantizes = name == "int8" || name == "fp8";
+  fail("\"{}\" is not a precision; use one of {}{}", name, fmt::join(kPrecisionNames, ", "),
+       quantizes ? fmt::format(", and ask for {} with the quantize option", name) : "");
+}
+
+std::string to_string(Quantization quantization) {
+  return kQuantizationNames.at(static_cast<std::size_t>(quantization));
+}
+
+Quantization parse_quantization(std::string_view name) {
+  for (std::size_t i = 0; i < kQuantizationNames.size(); ++i) {
+    if (name == kQuantizationNames[i]) return static_cast<Quantization>(i);
+  }
+  fail("\"{}\" is not a quantization; use one of {}", name, fmt::join(kQuantizationNames, ", "));
 }
 
 TunePolicy parse_tune_policy(std::string_view name) {

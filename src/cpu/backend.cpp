@@ -89,7 +89,7 @@ class Backend final : public backend::Backend {
 
   Device device() const override { return Device::cpu(); }
   std::string fingerprint() const override { return fmt::format("CPU {}", simd_.name); }
-  kernel::Target target() const override { return {.vector_operands = false}; }
+  kernel::Target target() const override { return {.multiplies_int8 = true}; }
 
   std::shared_ptr<void> allocate(size_t bytes) override { return allocate_host(bytes); }
   size_t free_memory() override { return free_host_memory(); }

@@ -16,7 +16,9 @@ bool depends_on_any(Dim dim, const Dims& variables) {
 class Compiler {
  public:
   Compiler(const kernel::Problem& problem, const BlockAxes& axes, const Simd& simd)
-      : slots_(problem.slots), kernel_(problem.kernel), body_(kernel_.body) {
+      : slots_(problem.slots),
+        kernel_(kernel::with_converting_moves(problem.kernel)),
+        body_(kernel_.body) {
     code_.simd = &simd;
     code_.axes = axes;
     code_.variables = kernel_.outer;
@@ -209,7 +211,7 @@ class Compiler {
   }
 
   const std::vector<kernel::Slot>& slots_;
-  const kernel::Kernel& kernel_;
+  const kernel::Kernel kernel_;
   const std::vector<Instr>& body_;
   std::vector<bool> repeated_ = kernel::varies_with(kernel_, kernel_.inner);
   std::vector<int> stages_ = kernel::stages(kernel_);

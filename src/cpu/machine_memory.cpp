@@ -3,6 +3,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "core/narrow.h"
+#include "core/saturate.h"
 #include "cpu/machine.h"
 
 namespace burnish::cpu {
@@ -14,16 +16,26 @@ using Held = std::conditional_t<
     std::is_same_v<T, double>, double,
     std::conditional_t<std::is_integral_v<T> && !std::is_same_v<T, bool>, int64_t, float>>;
 
-template <class T>
-constexpr bool kIsVectorType = std::is_same_v<T, float> || std::is_class_v<T>;
+/// Whether Simd converts between the two.
+template <class T, class Value>
+constexpr bool kHasVectorForm = std::is_same_v<Value, float> && !std::is_same_v<T, bool>;
 
-template <class T>
-Held<T> read_element(const T* source) {
+/// Calls `visitor` with values of the type in memory and of the type in the register, which is
+/// float for codes that are converted as they move.
+template <class Visitor>
+void visit_move(DType stored, DType held, const Visitor& visitor) {
+  if (held == DType::float32 && is_code(stored))
+    return stored == DType::int8 ? visitor(std::int8_t{}, 0.0F) : visitor(std::uint8_t{}, 0.0F);
+  visit_dtype(stored, [&]<class T>(T element) { visitor(element, Held<T>{}); });
+}
+
+template <class Value, class T>
+Value read_element(const T* source) {
   if constexpr (std::is_same_v<T, bool>) {
     // The caller's memory may hold any byte.
     return *reinterpret_cast<const unsigned char*>(source) != 0 ? 1 : 0;
   } else {
-    return convert<Held<T>>(*source);
+    return convert<Value>(*source);
   }
 }
 
@@ -186,7 +198,8 @@ void Machine::gather(const Operation& operation, const T* memory, Value* values)
       continue;
     }
     const int64_t start = starts[r];
-    for (int64_t c = 0; c < columns; ++c) values[c] = read_element(memory + (start + offsets[c]));
+    for (int64_t c = 0; c < columns; ++c)
+      values[c] = read_element<Value>(memory + (start + offsets[c]));
   }
 }
 
@@ -203,18 +216,18 @@ void Machine::load(int id, void* target) {
     }
   }
   const BlockShape shape = shape_of(operation);
-  visit_dtype(operation.stored, [&]<class T>(T) {
-    auto* values = static_cast<Held<T>*>(target);
+  visit_move(operation.stored, operation.instr.dtype, [&]<class T, class Value>(T, Value) {
+    auto* values = static_cast<Value*>(target);
     if (whole && !operation.index.column_step)
       return gather(operation, static_cast<const T*>(memory), values);
     if (!whole) std::fill_n(values, shape.rows * shape.columns, 0);
     for_each_run(operation, [&](int64_t r, int64_t c, int64_t count, int64_t offset, int64_t step) {
       const T* from = static_cast<const T*>(memory) + offset;
-      Held<T>* to = values + r * shape.columns + c;
-      if constexpr (kIsVectorType<T>) {
+      Value* to = values + r * shape.columns + c;
+      if constexpr (kHasVectorForm<T, Value>) {
         if (step == 1) return simd_.widen(operation.stored, from, to, count);
       }
-      for (int64_t i = 0; i < count; ++i) to[i] = read_element(from + i * step);
+      for (int64_t i = 0; i < count; ++i) to[i] = read_element<Value>(from + i * step);
     });
   });
   publish(id, target);
@@ -262,16 +275,23 @@ void Machine::store(int id) {
   if (code_.operations[operand].direct_store == id) return;
   const Plane value = values_[operand];
   void* memory = slots_[operation.instr.slot];
-  visit_dtype(operation.stored, [&]<class T>(T) {
+  const DType held = code_.operations[operand].instr.dtype;
+  visit_move(operation.stored, held, [&]<class T, class Value>(T, Value) {
     for_each_run(operation, [&](int64_t r, int64_t c, int64_t count, int64_t offset, int64_t step) {
-      const Held<T>* from =
-          static_cast<const Held<T>*>(value.data) + r * value.row_stride + c * value.column_stride;
+      const Value* from =
+          static_cast<const Value*>(value.data) + r * value.row_stride + c * value.column_stride;
       T* to = static_cast<T*>(memory) + offset;
-      if constexpr (kIsVectorType<T>) {
+      if constexpr (kHasVectorForm<T, Value>) {
         if (step == 1 && value.column_stride == 1)
           return simd_.narrow(operation.stored, from, to, count);
       }
-      for (int64_t i = 0; i < count; ++i) to[i * step] = convert<T>(from[i * value.column_stride]);
+      for (int64_t i = 0; i < count; ++i) {
+        if constexpr (kHasVectorForm<T, Value> && sizeof(T) == 1) {
+          saturate_elements(from + i * value.column_stride, operation.stored, to + i * step, 1);
+        } else {
+          to[i * step] = convert<T>(from[i * value.column_stride]);
+        }
+      }
     });
   });
 }

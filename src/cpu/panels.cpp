@@ -1,5 +1,8 @@
 #include "cpu/panels.h"
 
+#include <array>
+#include <cstring>
+
 namespace burnish::cpu {
 namespace {
 
@@ -32,10 +35,30 @@ void pack_as(const Panels& panels, const Matrix& source, int64_t panel, float* p
   }
 }
 
+void pack_pairs(const Panels& panels, const Matrix& source, int64_t panel, float* packed) {
+  const int64_t width = panels.width(panel);
+  std::memset(packed + panels.start(panel), 0, panels.taps * panels.depth * width * sizeof(float));
+  for (int64_t c = 0; c < panels.used_width(panel); ++c) {
+    const std::int8_t* column = static_cast<const std::int8_t*>(source.data) + source.offset +
+                                (panels.first_column(panel) + c) * source.column_stride;
+    float* to = packed + panels.start(panel) + c;
+    for (int64_t tap = 0; tap < panels.taps; ++tap, column += source.tap_stride) {
+      for (int64_t k = 0; k < source.depth; k += 2, to += width) {
+        const std::array<std::int16_t, 2> pair{
+            column[k * source.depth_stride],
+            k + 1 < source.depth ? column[(k + 1) * source.depth_stride] : std::int8_t{0}};
+        std::memcpy(to, pair.data(), sizeof(pair));
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void Panels::pack(const Matrix& source, int64_t panel, float* packed) const {
-  if (source.dtype == DType::float16) {
+  if (source.dtype == DType::int8) {
+    pack_pairs(*this, source, panel, packed);
+  } else if (source.dtype == DType::float16) {
     pack_as<Float16>(*this, source, panel, packed);
   } else if (source.dtype == DType::bfloat16) {
     pack_as<BFloat16>(*this, source, panel, packed);

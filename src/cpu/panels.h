@@ -9,7 +9,7 @@
 
 namespace burnish::cpu {
 
-/// A view of float32 or 16-bit float elements, indexed by tap, depth and column.
+/// A view of float32, 16-bit float or int8 elements, indexed by tap, depth and column.
 struct Matrix {
   DType dtype = DType::float32;
   const void* data = nullptr;
@@ -17,10 +17,12 @@ struct Matrix {
   int64_t tap_stride = 0;
   int64_t depth_stride = 0;
   int64_t column_stride = 0;
+  int64_t depth = 0;
 };
 
 /// A matrix as float32 panels of columns, one after another. Each is dense in the order tap, depth,
-/// column. The last may be narrower, and is filled with zeros to a whole vector.
+/// column. The last may be narrower, and is filled with zeros to a whole vector. For int8, an
+/// element is two neighbours along the depth, as int16.
 struct Panels {
   const Simd* simd = nullptr;
   int64_t taps = 1;

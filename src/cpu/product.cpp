@@ -7,6 +7,7 @@
 #include "backend/reversible_packing.h"
 #include "core/strides.h"
 #include "cpu/machine.h"
+#include "cpu/pairs.h"
 #include "cpu/panels.h"
 #include "cpu/routine.h"
 #include "cpu/row_table.h"
@@ -27,13 +28,14 @@ enum : std::uint8_t { kBatchCell, kRowCell, kColumnCell };
 /// The right-hand operand at one shape.
 struct RightOperand {
   RightOperand(const kernel::Product& product, const Sizes& sizes, const Simd& simd)
-      : panels{&simd, product.taps(), evaluate(product.depth, sizes),
+      : panels{&simd, product.taps(), evaluate(in_pairs(product).depth, sizes),
                evaluate(product.columns, sizes)},
-        matrix{.dtype = product.dtype,
+        matrix{.dtype = product.b_dtype(),
                .offset = evaluate(product.b.offset, sizes),
                .tap_stride = evaluate(product.b.strides[3], sizes),
                .depth_stride = evaluate(product.b.strides[2], sizes),
-               .column_stride = evaluate(product.b.strides[1], sizes)},
+               .column_stride = evaluate(product.b.strides[1], sizes),
+               .depth = evaluate(product.depth, sizes)},
         batch_stride(evaluate(product.b.strides[0], sizes)),
         batches(product.b.strides[0] == 0 ? 1 : evaluate(product.batch, sizes)) {}
 
@@ -128,7 +130,7 @@ class ProductRoutine final : public Routine, public backend::ReversiblePacking {
   Unpack unpacker(int /*slot*/, const ir::Weight& weight) const override {
     const RightOperand b(product, {}, *epilogue.simd);
     const Shape shape{b.batches, b.panels.columns, b.panels.depth, b.panels.taps};
-    if (element_count(shape) != element_count(weight.shape) ||
+    if (!is_float(product.dtype) || element_count(shape) != element_count(weight.shape) ||
         !is_permuted_dense(shape, evaluate(product.b.strides, {}))) {
       return {};
     }
@@ -148,7 +150,9 @@ class ProductRoutine final : public Routine, public backend::ReversiblePacking {
 
   Workspace plan_workspace(const Sizes& sizes) const {
     Workspace plan;
-    plan.a = plan.layout.add<float>(is_half(product.dtype) ? evaluate(a_elements, sizes) : 0);
+    plan.a = plan.layout.add<float>(!is_float(product.dtype) ? PairCopy(product, sizes).elements()
+                                    : is_half(product.dtype) ? evaluate(a_elements, sizes)
+                                                             : 0);
     plan.b = plan.layout.add<float>(
         packed_ahead ? 0 : RightOperand(product, sizes, *epilogue.simd).elements());
     return plan;
@@ -175,7 +179,8 @@ class ProductJob {
         batches_(evaluate(routine.product.batch, sizes)),
         rows_(evaluate(routine.product.rows(), sizes)),
         a_elements_(evaluate(routine.a_elements, sizes)),
-        a_(routine.product, sizes),
+        pairs_(routine.product, sizes),
+        a_(in_pairs(routine.product), sizes),
         b_(routine.product, sizes, simd_),
         slabs_(cut_into_slabs(b_.panels.taps, b_.panels.depth)),
         zeros_(routine.product.window.empty() ? 0 : b_.panels.depth),
@@ -245,9 +250,13 @@ class ProductJob {
   const float* left_operand(const Launch& launch) const {
     const kernel::Product& product = routine_.product;
     const void* stored = launch.slots[product.a.slot];
-    if (!is_half(product.dtype)) return static_cast<const float*>(stored);
-    constexpr int64_t kChunk = 1 << 14;
+    if (product.dtype == DType::float32) return static_cast<const float*>(stored);
     float* wide = workspace_.a.in(launch.workspace);
+    if (!is_float(product.dtype)) {
+      pairs_.run(stored, wide, *launch.pool);
+      return wide;
+    }
+    constexpr int64_t kChunk = 1 << 14;
     launch.pool->run(ceil_div(a_elements_, kChunk), [&](int64_t chunk, int) {
       const int64_t first = chunk * kChunk;
       simd_.widen(product.dtype, static_cast<const std::uint16_t*>(stored) + first, wide + first,
@@ -320,7 +329,9 @@ class ProductJob {
     Strip strip{.offset = slab.offset,
                 .taps = slab.taps,
                 .depth = slab.depth,
-                .accumulate = &slab != slabs_.data()};
+                .accumulate = &slab != slabs_.data(),
+                .finishes = last};
+    const auto multiply = is_float(routine_.product.dtype) ? simd_.multiply : simd_.multiply_pairs;
     // The next weights follow these in memory, and the strips share the work of fetching them.
     strip.prefetch = reinterpret_cast<const char*>(weights(tile.first_panel) + steps * stride);
     if (!last || tile.continues) {
@@ -337,7 +348,7 @@ class ProductJob {
           strip.a = tile.table + (top + r) * panels.taps + slab.first_tap * kStripRows;
           strip.result = {sums + r * stride + panels.first_column(panel) - first_column, stride,
                           std::min(kStripRows, height - r), panels.width(panel)};
-          simd_.multiply(strip);
+          multiply(strip);
           strip.prefetch += steps * strip.prefetch_step;
         }
       }
@@ -356,6 +367,7 @@ class ProductJob {
   int64_t batches_;
   int64_t rows_;
   int64_t a_elements_;
+  PairCopy pairs_;
   RowTable a_;
   RightOperand b_;
   std::vector<Slab> slabs_;

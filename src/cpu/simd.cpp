@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "core/saturate.h"
+
 // Vectors are kept in arrays, which rules out the instruction sets whose width is not fixed.
 #define HWY_DISABLED_TARGETS \
   (HWY_SSSE3 | HWY_AVX3_DL | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
@@ -61,14 +63,78 @@ void multiply_fixed(const Strip& strip) {
   }
 }
 
-template <int... kShapes>
-constexpr auto strip_table(std::integer_sequence<int, kShapes...> /*shapes*/) {
-  return std::array{&multiply_fixed<kShapes / kPanelVectors + 1, kShapes % kPanelVectors + 1>...};
+constexpr hn::ScalableTag<std::int32_t> kIntegers;
+using Integers = hn::Vec<decltype(kIntegers)>;
+
+/// Adds both products of the int16 in each lane. Unlike x86's products of bytes, none saturates.
+HWY_INLINE Integers add_pairs(Integers a, Integers b, Integers sum) {
+#if HWY_TARGET == HWY_SSE4 || HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  constexpr hn::Repartition<std::int16_t, decltype(kIntegers)> kHalves;
+  Integers unused = sum;
+  return hn::ReorderWidenMulAccumulate(kIntegers, hn::BitCast(kHalves, a), hn::BitCast(kHalves, b),
+                                       sum, unused);
+#else
+  const Integers low =
+      hn::Mul(hn::ShiftRight<16>(hn::ShiftLeft<16>(a)), hn::ShiftRight<16>(hn::ShiftLeft<16>(b)));
+  return hn::Add(sum, hn::Add(low, hn::Mul(hn::ShiftRight<16>(a), hn::ShiftRight<16>(b))));
+#endif
 }
 
+template <int kRows, int kVectors>
+void multiply_fixed_pairs(const Strip& strip) {
+  const int64_t depth = strip.depth;
+  const int64_t prefetch_step = strip.prefetch_step;
+  const float* b = strip.b;
+  const char* prefetch = strip.prefetch;
+
+  Integers sums[kRows][kVectors];
+  for (int r = 0; r < kRows; ++r) {
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::Zero(kIntegers);
+  }
+  for (int64_t tap = 0; tap < strip.taps; ++tap) {
+    const float* a[kRows];
+    for (int r = 0; r < kRows; ++r) a[r] = strip.a[tap * kStripRows + r] + strip.offset;
+    for (int64_t k = 0; k < depth; ++k, b += kVectors * kLanes, prefetch += prefetch_step) {
+      __builtin_prefetch(prefetch, 0, 2);
+      Integers row[kVectors];
+      for (int v = 0; v < kVectors; ++v)
+        row[v] = hn::BitCast(kIntegers, hn::Load(kFloats, b + v * kLanes));
+      for (int r = 0; r < kRows; ++r) {
+        std::int32_t pair = 0;
+        std::memcpy(&pair, a[r] + k, sizeof(pair));
+        const Integers factor = hn::Set(kIntegers, pair);
+        for (int v = 0; v < kVectors; ++v) sums[r][v] = add_pairs(factor, row[v], sums[r][v]);
+      }
+    }
+  }
+  float* const result = strip.result.data;
+  const int64_t stride = strip.result.stride;
+  const bool accumulate = strip.accumulate;
+  const bool finishes = strip.finishes;
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      float* target = result + r * stride + v * kLanes;
+      Integers total = sums[r][v];
+      if (accumulate) total = hn::Add(total, hn::BitCast(kIntegers, hn::LoadU(kFloats, target)));
+      hn::StoreU(finishes ? hn::ConvertTo(kFloats, total) : hn::BitCast(kFloats, total), kFloats,
+                 target);
+    }
+  }
+}
+
+template <bool kPairs, int... kShapes>
+constexpr auto strip_table(std::integer_sequence<int, kShapes...> /*shapes*/) {
+  constexpr int kWide = kPanelVectors;
+  return std::array{kPairs ? &multiply_fixed_pairs<kShapes / kWide + 1, kShapes % kWide + 1>
+                           : &multiply_fixed<kShapes / kWide + 1, kShapes % kWide + 1>...};
+}
+
+template <bool kPairs>
 void multiply(const Strip& strip) {
   static constexpr auto kTable =
-      strip_table(std::make_integer_sequence<int, kStripRows * kPanelVectors>{});
+      strip_table<kPairs>(std::make_integer_sequence<int, kStripRows * kPanelVectors>{});
   kTable[(strip.result.rows - 1) * kPanelVectors + strip.result.columns / kLanes - 1](strip);
 }
 
@@ -296,13 +362,32 @@ HWY_INLINE void convert_run(const void* source, void* target, int64_t count) {
   for (; i < count; ++i) out[i] = convert<To>(in[i]);
 }
 
+template <class Code>
+void saturate_run(DType to, const float* source, void* target, int64_t count) {
+  constexpr hn::Rebind<Code, decltype(kIntegers)> kCodes;
+  auto* codes = static_cast<Code*>(target);
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Vector x = hn::LoadU(kFloats, source + i);
+    const Vector held =
+        hn::Min(hn::Max(hn::IfThenZeroElse(hn::IsNaN(x), x), splat(-256)), splat(256));
+    hn::StoreU(hn::DemoteTo(kCodes, hn::ConvertTo(kIntegers, hn::Round(held))), kCodes, codes + i);
+  }
+  if (i < count) saturate_elements(source + i, to, codes + i, count - i);
+}
+
 void widen(DType from, const void* source, float* target, int64_t count) {
+  if (from == DType::int8) return convert_run<std::int8_t, float>(source, target, count);
+  if (from == DType::uint8) return convert_run<std::uint8_t, float>(source, target, count);
   if (from == DType::float16) return convert_run<Float16, float>(source, target, count);
   if (from == DType::bfloat16) return convert_run<BFloat16, float>(source, target, count);
   std::memcpy(target, source, count * sizeof(float));
 }
 
 void narrow(DType to, const float* source, void* target, int64_t count) {
+  if (to == DType::int8) return saturate_run<std::int8_t>(to, source, target, count);
+  if (to == DType::uint8) return saturate_run<std::uint8_t>(to, source, target, count);
+  if (to == DType::float8_e4m3fn) return saturate_elements(source, to, target, count);
   if (to == DType::float16) return convert_run<float, Float16>(source, target, count);
   if (to == DType::bfloat16) return convert_run<float, BFloat16>(source, target, count);
   std::memcpy(target, source, count * sizeof(float));
@@ -312,7 +397,8 @@ const Simd* functions() {
   static const Simd simd{.name = hwy::TargetName(HWY_TARGET),
                          .lanes = kLanes,
                          .panel_columns = kPanelVectors * kLanes,
-                         .multiply = multiply,
+                         .multiply = multiply<false>,
+                         .multiply_pairs = multiply<true>,
                          .find_map = find_map,
                          .fold_each_row = fold<true>,
                          .fold_each_column = fold<false>,

@@ -43,6 +43,8 @@ struct Strip {
   /// Memory to bring into the cache meanwhile, and how many bytes of it for each t and k.
   const char* prefetch = nullptr;
   int64_t prefetch_step = 0;
+  /// For `multiply_pairs`: whether these are the last terms, after which the sums become floats.
+  bool finishes = false;
 };
 
 /// Where one point of a window lies among the values, and among the weights.
@@ -62,6 +64,8 @@ struct Simd {
   int64_t lanes;
   int64_t panel_columns;
   void (*multiply)(const Strip& strip);
+  /// The same where each element of `a` and `b` is two int16, and the sums are int32.
+  void (*multiply_pairs)(const Strip& strip);
   /// Null for a function that has no vector form. A cast copies.
   Map (*find_map)(ir::Fn fn);
   Fold fold_each_row;
@@ -70,7 +74,8 @@ struct Simd {
   /// `weights` is null. Only a sum may have weights.
   void (*fold_taps)(ir::Reduction, const float* x, const float* weights, std::span<const Tap> taps,
                     int64_t columns, float* result);
-  /// Between float32 and any of float32, float16 and bfloat16.
+  /// Between float32 and any of float32, float16, bfloat16, int8 and uint8, or to float8_e4m3fn.
+  /// The last three saturate.
   void (*widen)(DType from, const void* source, float* target, int64_t count);
   void (*narrow)(DType to, const float* source, void* target, int64_t count);
 };

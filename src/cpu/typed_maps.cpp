@@ -1,8 +1,11 @@
 #include "cpu/typed_maps.h"
 
 #include <algorithm>
+#include <array>
 #include <functional>
 
+#include "core/narrow.h"
+#include "core/saturate.h"
 #include "cpu/bytecode.h"
 
 namespace burnish::cpu {
@@ -97,6 +100,8 @@ bool of_integers(const BlockMap& map) {
 }
 
 bool of_floats(const BlockMap& map) {
+  if (map.fn == Fn::saturate && map.to == DType::float8_e4m3fn)
+    return unary<float, int64_t>(map, saturate_to_e4m3);
   if (map.fn == Fn::round) return unary<float, float>(map, [](float a) { return std::rint(a); });
   if (map.fn == Fn::bit_cast && map.from == DType::float32 && is_integer(map.to)) {
     return unary<float, Bits>(map, [](float a) { return std::bit_cast<std::uint32_t>(a); });
@@ -105,9 +110,21 @@ bool of_floats(const BlockMap& map) {
          unary<float, int64_t>(map, [](float a) { return convert<int64_t>(a); });
 }
 
+bool decode_e4m3(const BlockMap& map) {
+  static const auto values = [] {
+    std::array<float, 256> all{};
+    for (unsigned code = 0; code < all.size(); ++code)
+      all.at(code) = decode_narrow(DType::float8_e4m3fn, code);
+    return all;
+  }();
+  return unary<Bits, float>(map, [](Bits code) { return values[code % values.size()]; });
+}
+
 }  // namespace
 
 bool run_typed(const BlockMap& map) {
+  if (map.fn == Fn::cast && map.from == DType::float8_e4m3fn && map.to == DType::float32)
+    return decode_e4m3(map);
   if (is_integer(map.from) ? !of_integers(map) : !held_as_float(map.from) || !of_floats(map)) {
     return false;
   }

@@ -57,12 +57,7 @@ class CudaBackend final : public backend::Backend {
     return fmt::format("{} as sm_{} with {} KB", card, gpu_.hardware.capability,
                        gpu_.hardware.shared_bytes / 1024);
   }
-  kernel::Target target() const override {
-    return {.vector_operands = true,
-            .tunes_across_ranges = true,
-            .has_stems = gpu_.hardware.capability >= 80,
-            .overlaps_products = gpu_.hardware.capability == 90};
-  }
+  kernel::Target target() const override { return target_of(gpu_.hardware); }
 
   std::shared_ptr<void> allocate(size_t bytes) override {
     const ContextScope scope(gpu_.context);

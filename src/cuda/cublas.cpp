@@ -285,8 +285,8 @@ class Cublas final : public Rival {
 
  private:
   static bool serves(const kernel::Problem& problem) {
-    return problem.product() != nullptr && row_stride(*problem.product()) &&
-           !scales_rows_of_sums(problem);
+    return problem.product() != nullptr && is_float(problem.dtype()) &&
+           row_stride(*problem.product()) && !scales_rows_of_sums(problem);
   }
 
   Shared<cublasLtHandle_t> handle() {

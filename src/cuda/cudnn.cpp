@@ -95,7 +95,8 @@ std::optional<cudnn::Operation> describe(const Problem& problem) {
     return served ? std::optional<cudnn::Operation>(describe_attention(*a)) : std::nullopt;
   }
   const kernel::Product* p = problem.product();
-  if (p == nullptr || p->window.empty() || p->window.size() > 3 || !has_aligned_starts(*p)) {
+  if (p == nullptr || !is_float(p->dtype) || p->window.empty() || p->window.size() > 3 ||
+      !has_aligned_starts(*p)) {
     return std::nullopt;
   }
   return describe_convolution(problem);

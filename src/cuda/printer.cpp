@@ -101,6 +101,10 @@ Dim for_all_lanes(Dim guard, Dim lane) {
 
 std::string value_type(DType dtype) { return short_name(compute_type(dtype)); }
 
+std::string element_type(DType dtype) {
+  return dtype == DType::float8_e4m3fn ? "e4m3" : short_name(dtype);
+}
+
 std::string literal(DType dtype, Scalar value) {
   if (dtype == DType::float64)
     return fmt::format("__longlong_as_double({:#x}ULL)", std::bit_cast<std::uint64_t>(value.real));
@@ -175,7 +179,7 @@ BodyPrinter::BodyPrinter(const kernel::Problem& problem, FormulaPrinter& formula
                          int width, int trips)
     : problem_(problem),
       formulas_(formulas),
-      kernel_(problem.kernel),
+      kernel_(kernel::with_converting_moves(problem.kernel)),
       width_(width),
       trips_(trips),
       lane_(Dim::index("lane", width)),
@@ -252,7 +256,7 @@ std::string BodyPrinter::expression(const Instr& instr) const {
     case Kind::position:
       return fmt::format("resolve_position({}, {})", operands[0], formulas_(instr.expr.extent()));
     case Kind::accumulator:
-      return fmt::format("sums[{}{}]", width_ > 1 ? "lane" : "0",
+      return fmt::format("f32(sums[{}{}])", width_ > 1 ? "lane" : "0",
                          instr.value.integer != 0 ? fmt::format(" + {}", width_) : "");
     case Kind::reduce:
       return literal(instr.dtype, identity(instr.reduction, instr.dtype));
@@ -266,6 +270,8 @@ std::string BodyPrinter::expression(const Instr& instr) const {
   }
   if (instr.fn == ir::Fn::cast || instr.fn == ir::Fn::bit_cast)
     return cast_text(instr.fn, kernel_.body[instr.operands[0]].dtype, instr.dtype, operands[0]);
+  if (instr.fn == ir::Fn::saturate)
+    return fmt::format("{}(saturate<{}>({}))", type, element_type(instr.dtype), operands[0]);
   if (const std::optional<RaisedErf> erf = as_raised_erf(kernel_.body, instr)) {
     return fmt::format("raised_erf({}, {}, {}, {})", value(erf->argument.value),
                        erf->argument.factor, erf->height, std::log2(erf->height));
@@ -287,12 +293,16 @@ std::string BodyPrinter::compute(int i) const {
 std::string BodyPrinter::store(int i, const std::string& lanes) const {
   const Instr& instr = kernel_.body[i];
   const std::string guard = instr.guards.empty() ? "" : "if (" + condition(instr.guards) + ") ";
+  const bool saturates = is_code(instr.dtype) && is_float(kernel_.body[instr.operands[0]].dtype);
+  const std::string type = saturates ? element_type(instr.dtype) : short_name(instr.dtype);
   if (const std::optional<std::string> address = packet_address(instr)) {
-    return fmt::format("{}store_packet({}, {});\n", guard, *address, lanes);
+    return fmt::format("{}{}({}, {});\n", guard,
+                       saturates ? "store_saturated<" + type + ">" : "store_packet", *address,
+                       lanes);
   }
-  return for_lanes(fmt::format("{}{}[{}] = convert<{}>({}[lane]);\n", guard,
+  return for_lanes(fmt::format("{}{}[{}] = {}<{}>({}[lane]);\n", guard,
                                formulas_.pointer(instr.slot), formulas_(instr.expr),
-                               short_name(instr.dtype), lanes));
+                               saturates ? "saturate" : "convert", type, lanes));
 }
 
 std::string BodyPrinter::prefetch(int i) const {

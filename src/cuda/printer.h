@@ -75,6 +75,8 @@ class BodyPrinter {
 
 /// The type in which a kernel holds values of `dtype`.
 std::string value_type(DType dtype);
+/// The one that tells tensor cores and conversions what they are given.
+std::string element_type(DType dtype);
 std::string literal(DType dtype, Scalar value);
 /// The greatest power of two, up to `most`, that divides `extent` at every size.
 int widest_run(Dim extent, int most);

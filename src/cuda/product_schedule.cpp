@@ -81,7 +81,7 @@ KernelSource write(const Problem& problem, const Tiling& t, const Hardware& hard
       "static constexpr int kTileRows = {}, kTileColumns = {}, kWarpsDown = {}, kThreads = {}, "
       "kStages = {}, kSplit = {}, kRank = {}, kWidth = {}, kBand = {};\n"
       "static constexpr bool kVectorLoads = {}, kOneTap = {}, kBIsWeight = {};\n",
-      short_name(p.dtype), kMathNames.at(static_cast<size_t>(t.math)), t.rows, t.columns,
+      element_type(p.dtype), kMathNames.at(static_cast<size_t>(t.math)), t.rows, t.columns,
       t.warps_down, t.threads(), t.stages, t.split, p.window.size(), width, t.rows < 128 ? 1 : 8,
       has_vector_loads(p), p.taps() == 1, problem.slots[p.b.slot].role == kernel::Role::weight);
   text += geometry_functions(p, formulas) + epilogue_functions(problem, formulas, width);
@@ -101,9 +101,9 @@ KernelSource write(const Problem& problem, const Tiling& t, const Hardware& hard
 }
 
 bool supports(const Hardware& hardware, const Product& p, Math math) {
-  const bool tensor_cores = hardware.capability >= 80 && (is_half(p.dtype) || p.tf32);
-  if (math == Math::wgmma)
-    return hardware.capability == 90 && is_half(p.dtype) && has_vector_loads(p);
+  const bool narrow = p.dtype != DType::float32;
+  const bool tensor_cores = hardware.capability >= 80 && (narrow || p.tf32);
+  if (math == Math::wgmma) return hardware.capability == 90 && narrow && has_vector_loads(p);
   return tensor_cores == (math == Math::mma);
 }
 

@@ -9,6 +9,18 @@ namespace burnish::cuda {
 using kernel::Problem;
 using kernel::Product;
 
+namespace {
+
+bool sums_integers(DType operand) { return operand == DType::int8 || operand == DType::uint8; }
+
+/// What follows the rows and columns in the name of a wgmma.
+std::string depth_and_types(DType dtype) {
+  if (sums_integers(dtype)) return dtype == DType::int8 ? "k32.s32.s8.s8" : "k32.s32.u8.s8";
+  return fmt::format("k{0}.f32.{1}.{1}", 32 / size_of(dtype), element_type(dtype));
+}
+
+}  // namespace
+
 std::vector<kernel::Operand> right_operands(const Product& p) {
   return p.second_b ? std::vector{p.b, *p.second_b} : std::vector{p.b};
 }
@@ -50,21 +62,25 @@ std::string wgmma_function(const char* name, int64_t columns, DType dtype, Wgmma
   std::vector<std::string> sums;
   for (int64_t i = 0; i < count; ++i) {
     registers.push_back(fmt::format("%{}", i));
-    sums.push_back(fmt::format("\"+f\"(c[{}][{}])", i / 4, i % 4));
+    sums.push_back(
+        fmt::format("\"+{}\"(c[{}][{}])", sums_integers(dtype) ? 'r' : 'f', i / 4, i % 4));
   }
   const bool shared = form == WgmmaForm::shared;
+  // Only floats can be negated, and only 16-bit ones transposed.
+  const char* options = sums_integers(dtype) ? "" : is_half(dtype) ? ", 1, 1, 0, 0" : ", 1, 1";
   const std::string operands =
-      shared ? fmt::format("%{}, %{}, adds, 1, 1, 0, 0", count + 2, count)
+      shared ? fmt::format("%{}, %{}, adds{}", count + 2, count, options)
              : fmt::format("{{%{},%{},%{},%{}}}, %{}, adds, 1, 1, {:d}", count + 2, count + 3,
                            count + 4, count + 5, count, form == WgmmaForm::transposed_b);
   return fmt::format(
-      "static INLINE void {0}(float (&c)[{1}][4], {2}, u64 b, int adds = 1) {{\n"
+      "static INLINE void {0}({10} (&c)[{1}][4], {2}, u64 b, int adds = 1) {{\n"
       "asm volatile(\"{{ .reg .pred adds; setp.ne.b32 adds, %{9}, 0; "
-      "wgmma.mma_async.sync.aligned.m64n{3}k16.f32.{4}.{4} {{{5}}}, {6}; }}\" : {7} : "
+      "wgmma.mma_async.sync.aligned.m64n{3}{4} {{{5}}}, {6}; }}\" : {7} : "
       "\"l\"(b), \"r\"(adds), {8});\n}}\n",
-      name, columns / 8, shared ? "u64 a" : "const u32 (&a)[4]", columns, short_name(dtype),
+      name, columns / 8, shared ? "u64 a" : "const u32 (&a)[4]", columns, depth_and_types(dtype),
       fmt::join(registers, ","), operands, fmt::join(sums, ","),
-      shared ? R"("l"(a))" : R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))", count + 1);
+      shared ? R"("l"(a))" : R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))", count + 1,
+      sums_integers(dtype) ? "i32" : "f32");
 }
 
 std::string wgmma_function(int columns, DType dtype) {
@@ -91,8 +107,10 @@ std::string geometry_functions(const Product& p, const FormulaPrinter& f) {
   text += fmt::format("static constexpr int kAccumulators = {};\n", right_operands(p).size());
   for (const auto& [name, operand] :
        {std::pair{"a", p.a}, {"b", p.b}, {"second_b", p.second_b.value_or(p.b)}}) {
-    text += fmt::format("static INLINE const Element* {}(const Params& p) {{ return {} + {}; }}\n",
-                        name, f.pointer(operand.slot), f(operand.offset));
+    text += fmt::format(
+        "static INLINE const Element* {}(const Params& p) {{ return "
+        "static_cast<const Element*>(p.slot[{}]) + {}; }}\n",
+        name, operand.slot, f(operand.offset));
   }
   return text;
 }
@@ -109,15 +127,16 @@ std::string epilogue_functions(const Problem& problem, FormulaPrinter& formulas,
     if (body.is_weight_load(i)) prefetches += body.prefetch(i);
   }
   return fmt::format(
-      "using Result = {1};\n"
+      "using Result = {1};\nusing Sum = {7};\n"
       "static INLINE void prefetch_weights({0}) {{\n{2}}}\n"
-      "static INLINE void finish({0}, const float (&sums)[{6}kWidth], Result (&result)[kWidth]) "
+      "static INLINE void finish({0}, const Sum (&sums)[{6}kWidth], Result (&result)[kWidth]) "
       "{{\n{3}{4}}}\n"
       "static INLINE void store({0}, const Result (&result)[kWidth]) {{\n{5}}}\n",
       "const Params& p, Index batch, Index row, Index column",
-      value_type(problem.kernel.body[result].dtype), prefetches, values,
+      value_type(body.kernel().body[result].dtype), prefetches, values,
       body.for_lanes(fmt::format("result[lane] = {};\n", body.value(result))),
-      body.store(store, "result"), gated ? "2 * " : "");
+      body.store(store, "result"), gated ? "2 * " : "",
+      problem.product() != nullptr && sums_integers(problem.product()->dtype) ? "i32" : "f32");
 }
 
 }  // namespace burnish::cuda

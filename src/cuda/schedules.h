@@ -23,6 +23,7 @@ struct Schedule {
 std::vector<Schedule> fused_schedules(const kernel::Problem& problem, const Hardware& hardware);
 std::vector<Schedule> product_schedules(const kernel::Problem& problem, const Hardware& hardware);
 std::vector<Schedule> tma_schedules(const kernel::Problem& problem, const Hardware& hardware);
+std::vector<Schedule> packed_schedules(const kernel::Problem& problem, const Hardware& hardware);
 std::vector<Schedule> stem_schedules(const kernel::Problem& problem, const Hardware& hardware);
 std::vector<Schedule> attention_schedules(const kernel::Problem& problem, const Hardware& hardware);
 std::vector<Schedule> direct_schedules(const kernel::Problem& problem);

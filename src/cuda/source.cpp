@@ -14,6 +14,7 @@ namespace {
 
 std::vector<Schedule> schedules(const kernel::Problem& problem, const Hardware& hardware) {
   if (problem.product() != nullptr) {
+    if (problem.product()->packed) return packed_schedules(problem, hardware);
     std::vector<Schedule> all = product_schedules(problem, hardware);
     std::ranges::move(tma_schedules(problem, hardware), std::back_inserter(all));
     return all;
@@ -25,6 +26,17 @@ std::vector<Schedule> schedules(const kernel::Problem& problem, const Hardware& 
 }
 
 }  // namespace
+
+kernel::Target target_of(const Hardware& hardware) {
+  const bool has_mma = hardware.capability >= 80;
+  return {.vector_operands = true,
+          .tunes_across_ranges = true,
+          .has_stems = has_mma,
+          .overlaps_products = hardware.capability == 90,
+          .multiplies_int8 = has_mma,
+          .multiplies_fp8 = hardware.capability >= 89,
+          .unpacks_weights = has_mma};
+}
 
 bool is_aligned(const kernel::Operand& operand, DType dtype) {
   const auto whole = [&](Dim count) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "kernel/lower.h"
 #include "kernel/program.h"
 
 namespace burnish::cuda {
@@ -18,6 +19,9 @@ struct Hardware {
   bool overlaps = false;  // Whether a kernel may start before the previous one ends.
 };
 
+/// What the card's kernels want of the programs that they are given.
+kernel::Target target_of(const Hardware& hardware);
+
 /// The launches of a kernel at one shape, in order.
 struct Passes {
   struct Launch {
@@ -28,7 +32,7 @@ struct Passes {
   size_t workspace = 0;
 };
 
-/// How the copy engine sees one of the slots, whose elements have 16 bits. Axes are fastest first.
+/// How the copy engine sees one of the slots. Axes are fastest first.
 struct TensorMap {
   struct Axis {
     Dim size;
@@ -48,6 +52,7 @@ struct TensorMap {
   /// If there are any, they belong to the axes after the first, and a copy takes `pixels` corners.
   std::vector<Sweep> sweeps;
   int pixels = 0;
+  int element_bytes = 2;
 };
 
 /// The kernel takes one struct: an address for each slot, the value of each symbol, and a Manner.

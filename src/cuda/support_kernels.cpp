@@ -10,6 +10,8 @@
 namespace burnish::cuda {
 namespace {
 
+static_assert(static_cast<int>(DType::float8_e4m3fn) == 13, "support.cuh knows this number");
+
 int64_t word(const void* pointer) { return static_cast<int64_t>(device_address(pointer)); }
 int64_t word(DType dtype) { return static_cast<int64_t>(dtype); }
 int64_t bytes_of(DType dtype) { return static_cast<int64_t>(size_of(dtype)); }

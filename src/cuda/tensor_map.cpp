@@ -11,7 +11,8 @@ namespace burnish::cuda {
 
 void append_tensor_map(const TensorMap& map, void* slot, const Sizes& sizes,
                        std::vector<std::uint64_t>& words) {
-  constexpr int64_t kElementBytes = 2;
+  const CUtensorMapDataType type =
+      map.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   std::vector<cuuint64_t> extents;
   std::vector<cuuint64_t> strides;
   std::vector<cuuint32_t> box;
@@ -21,7 +22,7 @@ void append_tensor_map(const TensorMap& map, void* slot, const Sizes& sizes,
       fail("a layer has an axis of {} elements, too long for its kernel; use smaller inputs",
            extents.back());
     // An axis of one position may have any stride, but the driver still wants whole vectors.
-    strides.push_back(extents.back() == 1 ? 16 : evaluate(axis.stride, sizes) * kElementBytes);
+    strides.push_back(extents.back() == 1 ? 16 : evaluate(axis.stride, sizes) * map.element_bytes);
     box.push_back(axis.box);
   }
   std::vector<int> low;
@@ -33,21 +34,20 @@ void append_tensor_map(const TensorMap& map, void* slot, const Sizes& sizes,
     steps[low.size()] = sweep.step;
   }
 
-  void* const start = static_cast<char*>(slot) + evaluate(map.offset, sizes) * kElementBytes;
+  void* const start = static_cast<char*>(slot) + evaluate(map.offset, sizes) * map.element_bytes;
   const auto rank = static_cast<cuuint32_t>(extents.size());
   CUtensorMap encoded{};
-  check(
-      map.sweeps.empty()
-          ? driver().cuTensorMapEncodeTiled(
-                &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, start, extents.data(), &strides[1],
-                box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
-          : driver().cuTensorMapEncodeIm2col(
-                &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, start, extents.data(), &strides[1],
-                low.data(), high.data(), box[0], map.pixels, steps.data(),
-                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "describing a tensor to the copy engine");
+  check(map.sweeps.empty()
+            ? driver().cuTensorMapEncodeTiled(
+                  &encoded, type, rank, start, extents.data(), &strides[1], box.data(),
+                  steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
+            : driver().cuTensorMapEncodeIm2col(
+                  &encoded, type, rank, start, extents.data(), &strides[1], low.data(), high.data(),
+                  box[0], map.pixels, steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describing a tensor to the copy engine");
   words.resize(round_up(std::ssize(words), std::ssize(encoded.opaque)));
   words.insert(words.end(), std::begin(encoded.opaque), std::end(encoded.opaque));
 }

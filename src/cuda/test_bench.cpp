@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/fail.h"
+#include "core/narrow.h"
 #include "core/tensor.h"
 
 namespace burnish::cuda {
@@ -17,9 +18,10 @@ size_t aligned(size_t bytes) { return round_up(static_cast<int64_t>(bytes), 1024
 double tolerance(const Problem& problem) {
   double most = problem.product() != nullptr && problem.product()->tf32 ? 5e-3 : 1e-4;
   for (const kernel::Slot& slot : problem.slots) {
-    most = std::max(most, slot.dtype == DType::bfloat16  ? 3e-2
-                          : slot.dtype == DType::float16 ? 5e-3
-                                                         : 0);
+    const bool coarse = slot.dtype == DType::bfloat16 || slot.dtype == DType::float8_e4m3fn;
+    most = std::max(most, coarse                                                ? 3e-2
+                          : slot.dtype == DType::float16 || is_code(slot.dtype) ? 5e-3
+                                                                                : 0);
   }
   return most;
 }

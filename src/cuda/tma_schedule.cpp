@@ -14,7 +14,6 @@ namespace {
 using kernel::Problem;
 using kernel::Product;
 
-constexpr int kLineElements = kLineBytes / 2;
 constexpr int kBarrierBytes = 256;
 constexpr int kMostStages = 14;
 /// Smaller weights may still be in L2 at the next run.
@@ -82,7 +81,10 @@ constexpr std::array<Tiling, 29> kTilings{{
     {128, 64, lone},   {128, 96, lone},  {192, 128, thirds}, {192, 192, thirds},
 }};
 
-Dim depth_steps(const Product& p) { return ceil_div(p.depth, Dim(kLineElements)) * p.taps(); }
+int element_bytes(const Product& p) { return static_cast<int>(size_of(p.dtype)); }
+int line_elements(const Product& p) { return kLineBytes / element_bytes(p); }
+
+Dim depth_steps(const Product& p) { return ceil_div(p.depth, Dim(line_elements(p))) * p.taps(); }
 
 bool b_has_batches(const Product& p) { return p.batch != 1 && p.b.strides[0] != 0; }
 bool a_has_batches(const Product& p) { return p.batch != 1 && p.a.strides[0] != 0; }
@@ -90,7 +92,7 @@ bool a_has_batches(const Product& p) { return p.batch != 1 && p.a.strides[0] != 
 /// With few channels, a row of the window is one run of memory. Reading it as depth fills the
 /// lines.
 Product with_rows_as_depth(Product p) {
-  if (p.window.empty() || provably_multiple(p.depth, kLineElements)) return p;
+  if (p.window.empty() || provably_multiple(p.depth, line_elements(p))) return p;
   kernel::WindowAxis& axis = p.window.back();
   const Dim last = (axis.output - 1) * axis.step + axis.size - 1;
   if (axis.dilation != 1 || axis.before != 0 || p.a.strides.back() != p.depth ||
@@ -104,7 +106,8 @@ Product with_rows_as_depth(Product p) {
 }
 
 TensorMap map_of_a(const Product& p, const Tiling& t) {
-  TensorMap map{p.a.slot, p.a.offset, {{p.depth, 1, kLineElements}}};
+  TensorMap map{p.a.slot, p.a.offset, {{p.depth, 1, line_elements(p)}}};
+  map.element_bytes = element_bytes(p);
   if (const std::optional<Dim> stride = matrix_row_stride(p)) {
     map.axes.push_back({p.rows(), *stride, t.a_lines});
     map.axes.push_back({a_has_batches(p) ? p.batch : 1, p.a.strides[0]});
@@ -123,22 +126,34 @@ TensorMap map_of_a(const Product& p, const Tiling& t) {
 }
 
 /// wgmma gives a thread two of every eight columns. This map deals the columns out so that those
-/// are eight neighbours in each run of 32, which the epilogue handles as one vector.
-TensorMap map_of_b(const Product& p, const kernel::Operand& b) {
+/// are `width` neighbours in each run of four times as many, which the epilogue handles as one
+/// vector.
+TensorMap map_of_b(const Product& p, const kernel::Operand& b, int width) {
   const Dim stride = p.b.strides[1];
-  return {b.slot,
-          b.offset,
-          {{p.depth * p.taps(), 1, kLineElements},
-           {2, stride, 2},
-           {p.columns / 8, stride * 8, 4},
-           {4, stride * 2, 4},
-           {b_has_batches(p) ? p.batch : 1, p.b.strides[0]}}};
+  return {.slot = b.slot,
+          .offset = b.offset,
+          .axes = {{p.depth * p.taps(), 1, line_elements(p)},
+                   {2, stride, 2},
+                   {p.columns / width, stride * width, 4},
+                   {width / 2, stride * 2, width / 2},
+                   {b_has_batches(p) ? p.batch : 1, p.b.strides[0]}},
+          .element_bytes = element_bytes(p)};
+}
+
+/// The columns that a thread finishes together. Codes take twice as many to fill a 16-byte store.
+int width_of(const Problem& problem, const Tiling& t) {
+  const Product& p = *problem.product();
+  if (std::getenv("BURNISH_NARROW") != nullptr) return 8;
+  const bool wide = size_of(problem.slots[problem.written_slot()].dtype) == 1 && !p.second_b &&
+                    t.split == 1 && t.columns % 64 == 0 && provably_multiple(p.columns, 16);
+  return wide ? 16 : 8;
 }
 
 /// The limits are those of cuTensorMapEncodeTiled and cuTensorMapEncodeIm2col.
 bool can_encode(const TensorMap& map) {
-  const auto is_whole = [](const TensorMap::Axis& axis) {
-    return axis.size == 1 || (provably_le(1, axis.stride) && provably_multiple(axis.stride, 8));
+  const auto is_whole = [&](const TensorMap::Axis& axis) {
+    return axis.size == 1 ||
+           (provably_le(1, axis.stride) && provably_multiple(axis.stride, 16 / map.element_bytes));
   };
   constexpr std::array<int64_t, 4> kReach{0, 32768, 128, 16};
   const auto is_near = [&](const TensorMap::Sweep& sweep) {
@@ -157,10 +172,10 @@ bool serves(const Product& p, const Hardware& hardware) {
     return provably_le(1, axis.input) &&
            (axis.size - 1) * axis.dilation < int64_t{1} << 16 / p.window.size();
   };
-  return hardware.capability == 90 && is_half(p.dtype) && provably_le(1, p.depth) &&
+  return hardware.capability == 90 && p.dtype != DType::float32 && provably_le(1, p.depth) &&
          provably_multiple(p.columns, 8) && (p.window.empty() || p.batch == 1) &&
          std::ranges::all_of(p.window, usable) && can_encode(map_of_a(p, {})) &&
-         can_encode(map_of_b(p, p.b));
+         can_encode(map_of_b(p, p.b, 8));
 }
 
 /// The multiprocessors that clusters of this size can fill, as the card's groups of them are
@@ -209,8 +224,8 @@ double estimate(const Problem& problem, const Tiling& t, const Hardware& hardwar
 }
 
 /// Asks for what the epilogue reads that changes from row to row, such as a residual.
-std::string prefetch_function(const Problem& problem, FormulaPrinter& formulas) {
-  const BodyPrinter body(problem, formulas, problem.kernel.outer.back(), 8);
+std::string prefetch_function(const Problem& problem, FormulaPrinter& formulas, int width) {
+  const BodyPrinter body(problem, formulas, problem.kernel.outer.back(), width);
   std::string text;
   for (int i = 0; i < std::ssize(problem.kernel.body); ++i) {
     const kernel::Instr& instr = problem.kernel.body[i];
@@ -227,27 +242,28 @@ std::string prefetch_function(const Problem& problem, FormulaPrinter& formulas) 
 KernelSource write(const Problem& problem, const Tiling& t, const Hardware& hardware) {
   const Product p = with_rows_as_depth(*problem.product());
   FormulaPrinter formulas(problem);
+  const int width = width_of(problem, t);
   std::vector<TensorMap> maps{map_of_a(p, t)};
-  for (const kernel::Operand& b : right_operands(p)) maps.push_back(map_of_b(p, b));
+  for (const kernel::Operand& b : right_operands(p)) maps.push_back(map_of_b(p, b, width));
   // The last step of each tap may have less than a whole line of depth.
   const int64_t rest = p.depth.is_constant() && t.split == 1
-                           ? (p.depth.value() - 1) % kLineElements + 1
-                           : kLineElements;
+                           ? (p.depth.value() - 1) % line_elements(p) + 1
+                           : line_elements(p);
   const std::vector<int> activations = activation_operands(problem);
   std::string text = fmt::format(
       "struct Problem {{\nusing Element = {};\nusing Index = ::Index;\n"
       "static constexpr int kTileRows = {}, kALines = {}, kTileColumns = {}, "
       "kGroups = {}, kSharers = {}, kSplit = {}, kStages = {}, kRingBytes = {}, kBurst = {}, "
-      "kRank = {}, kWidth = 8, kLastSlices = {};\n"
+      "kRank = {}, kWidth = {}, kLastSlices = {};\n"
       "static constexpr bool kAlternate = {}, kGathers = {}, kAHasBatches = {}, kBHasBatches = {}, "
       "kBIsWeight = {}, kStreams = {};\n"
       "static INLINE Index batches(const Params& p) {{ return {}; }}\n",
-      short_name(p.dtype), t.rows, t.a_lines, t.columns, t.groups(), t.sharers, t.split, t.stages,
-      t.ring_bytes(), t.burst(), p.window.size(), ceil_div(rest, int64_t{16}), t.crew == turns,
-      !maps[0].sweeps.empty(), a_has_batches(p), b_has_batches(p), activations.size() == 1,
-      t.streams, formulas(p.batch));
-  text += geometry_functions(p, formulas) + epilogue_functions(problem, formulas, 8) +
-          prefetch_function(problem, formulas) + wgmma_function(t.columns, p.dtype);
+      element_type(p.dtype), t.rows, t.a_lines, t.columns, t.groups(), t.sharers, t.split, t.stages,
+      t.ring_bytes(), t.burst(), p.window.size(), width,
+      ceil_div(rest * element_bytes(p), int64_t{32}), t.crew == turns, !maps[0].sweeps.empty(),
+      a_has_batches(p), b_has_batches(p), activations.size() == 1, t.streams, formulas(p.batch));
+  text += geometry_functions(p, formulas) + epilogue_functions(problem, formulas, width) +
+          prefetch_function(problem, formulas, width) + wgmma_function(t.columns, p.dtype);
   std::string attributes = fmt::format("__launch_bounds__({}, {})", t.threads(), t.resident());
   if (t.cluster() > 1) attributes += fmt::format(" __cluster_dims__({}, 1, 1)", t.cluster());
 

@@ -8,6 +8,7 @@
 
 #include "core/fail.h"
 #include "core/tensor.h"
+#include "ir/quantized.h"
 
 namespace burnish::ir {
 namespace {
@@ -147,6 +148,8 @@ class Evaluator {
   Tensor operator()(const Reshape& /*op*/) const { return in_[0].reshaped(shape_); }
   Tensor operator()(const Reduce& op) const { return reduce(op.kind, op.axes, in_[0]); }
   Tensor operator()(const Broadcast& /*op*/) const { return expanded(in_[0], shape_); }
+  Tensor operator()(const Quantize& op) const { return quantize(op, in_); }
+  Tensor operator()(const Dequantize& op) const { return dequantize(op, in_); }
 
   Tensor operator()(const Transpose& op) const {
     const Shape dense = dense_strides(in_[0].shape());
@@ -299,7 +302,8 @@ class Evaluator {
     return result;
   }
 
-  Tensor operator()(const MatMul& /*op*/) const {
+  Tensor operator()(const MatMul& op) const {
+    if (op.codes) return on_decoded(op);
     const Shape& b_shape = in_[1].shape();
     const int64_t depth = in_[0].shape().back();
     const int64_t columns = shape_.back();
@@ -320,6 +324,7 @@ class Evaluator {
   }
 
   Tensor operator()(const Conv& op) const {
+    if (op.codes) return on_decoded(op);
     const Shape before = evaluate(op.sliding.before, sizes_);
     const int64_t channels = in_[1].shape()[1];
     const int64_t taps = element_count(op.sliding.size);
@@ -410,6 +415,13 @@ class Evaluator {
   }
 
  private:
+  template <class Product>
+  Tensor on_decoded(Product op) const {
+    op.codes = false;
+    const std::vector values{in_[0].converted(DType::float32), in_[1].converted(DType::float32)};
+    return evaluate(op, {dtype_, to_dims(shape_)}, values, sizes_);
+  }
+
   template <class Element>
   Tensor generate(const Element& element_at) const {
     Tensor result(dtype_, shape_);

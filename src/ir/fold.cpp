@@ -23,8 +23,11 @@ bool holds(const Op& op) {
   return (std::holds_alternative<T>(op) || ...);
 }
 
-bool worth_folding(const Op& op, int64_t result_size, int64_t operand_size) {
-  if (holds<Stage>(op)) return false;
+bool worth_folding(const Op& op, const Shape& shape, int64_t operand_size) {
+  const int64_t result_size = element_count(shape);
+  if (holds<Stage, PackedMatMul>(op)) return false;
+  // Anything more than a vector may be a layer's weights.
+  if (holds<Dequantize>(op)) return result_size <= 1 || std::ranges::max(shape) == result_size;
   if (holds<Broadcast>(op)) return result_size <= kLargestBroadcast;
   if (holds<MatMul, Conv, Attention>(op)) return result_size <= kSmall && operand_size <= kSmall;
   return result_size <= std::max(kSmall, operand_size * (holds<Pad>(op) ? 16 : 1));
@@ -46,8 +49,9 @@ std::optional<Value> fold_numbers(Builder& builder, const Op& op, const Type& ty
     return dim;
   });
   if (symbolic) return std::nullopt;
-  const int64_t size = element_count(evaluate(type.shape, {}));
-  if (!worth_folding(op, size, operand_size)) return std::nullopt;
+  const Shape shape = evaluate(type.shape, {});
+  const int64_t size = element_count(shape);
+  if (!worth_folding(op, shape, operand_size)) return std::nullopt;
 
   const WeightRef result = folded_weight(op, weights);
   const bool free = holds<Reshape>(op) && weights[0]->resident;

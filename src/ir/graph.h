@@ -52,7 +52,8 @@ struct Node {
     return (std::holds_alternative<T>(op) || ...);
   }
   bool is(Fn fn) const { return is<Map>() && as<Map>()->fn == fn; }
-  bool is_anchor() const { return is<MatMul, Conv, Attention>(); }
+  bool is_product() const { return is<MatMul, Conv, PackedMatMul>(); }
+  bool is_anchor() const { return is_product() || is<Attention>(); }
   /// Whether it has kernels of its own, and fuses with nothing.
   bool is_direct() const { return is<Scatter, Cumulate, TopK, Suppress>(); }
 };

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/fail.h"
+#include "core/narrow.h"
 #include "core/overloaded.h"
 #include "core/tensor.h"
 
@@ -17,10 +18,10 @@ bool computes(const Op& op) {
                                         map.fn != Fn::select;
                                },
                                [](const Scatter& scatter) { return scatter.combine; },
+                               [](const MatMul& product) { return !product.codes; },
                                []<class T>(const T&) {
                                  return std::is_same_v<T, Reduce> || std::is_same_v<T, Cumulate> ||
-                                        std::is_same_v<T, TopK> || std::is_same_v<T, MatMul> ||
-                                        std::is_same_v<T, Pool>;
+                                        std::is_same_v<T, TopK> || std::is_same_v<T, Pool>;
                                }},
                     op);
 }
@@ -59,9 +60,12 @@ class TypeRules {
     require(is_float(last) ? function.real != nullptr : function.integer != nullptr,
             is_float(last) ? "integer operands" : "float operands");
     require(op.fn != Fn::bit_cast || size_of(op.dtype) == size_of(last), "a type of equal width");
-    require(op.fn == Fn::cast || op.fn == Fn::bit_cast ||
-                alike(op.dtype, function.gives_boolean ? DType::boolean : last),
-            "a result of the operands' type");
+    if (op.fn == Fn::saturate) {
+      require(alike(last, DType::float32) && is_code(op.dtype), "to make codes of a float32");
+    } else if (op.fn != Fn::cast && op.fn != Fn::bit_cast) {
+      require(alike(op.dtype, function.gives_boolean ? DType::boolean : last),
+              "a result of the operands' type");
+    }
     return {op.dtype, shape};
   }
 
@@ -183,23 +187,41 @@ class TypeRules {
     return operands_[1];
   }
 
-  Type operator()(const MatMul& /*op*/) const {
+  Type operator()(const MatMul& op) const {
     Dims shape = first(2).shape;
     const Dims& b = operands_[1].shape;
-    require(operands_[0].dtype == operands_[1].dtype, "operands of one type");
+    const DType dtype = product_type(op.codes);
     require(shape.size() >= 2 && (b.size() == 2 || b.size() == shape.size()) &&
                 std::equal(b.begin(), b.end() - 2, shape.begin()) &&
                 shape.back() == b[b.size() - 2],
             "[..., m, k] and [..., k, n]");
     shape.back() = b.back();
-    return like_first(shape);
+    return {dtype, shape};
+  }
+
+  Type operator()(const PackedMatMul& op) const {
+    Dims shape = first(op.group > 0 ? 3 : 2).shape;
+    require(is_half(operands_[0].dtype) && shape.size() >= 2, "a matrix of 16-bit floats");
+    shape.back() = op.columns;
+    return {DType::float32, shape};
+  }
+
+  Type operator()(const Quantize& op) const {
+    const Type& x = scaled(op.axis, op.block, op.dtype);
+    require(alike(x.dtype, DType::float32), "a float of at most 32 bits");
+    return {op.dtype, x.shape};
+  }
+
+  Type operator()(const Dequantize& op) const {
+    require(!operands_.empty() && alike(op.dtype, DType::float32), "a result of at most 32 bits");
+    return {op.dtype, scaled(op.axis, op.block, operands_[0].dtype).shape};
   }
 
   Type operator()(const Conv& op) const {
     const Type& x = first(2);
     const Type& w = operands_[1];
-    require((is_float(x.dtype) || x.dtype == DType::int32) && x.dtype == w.dtype,
-            "float or int32 operands of one type");
+    const DType dtype = product_type(op.codes);
+    require(is_float(dtype) || dtype == DType::int32, "float or int32 operands");
     require(x.shape.size() == op.sliding.rank() + 2 && w.rank() == x.rank() &&
                 Dims(w.shape.begin() + 2, w.shape.end()) == to_dims(op.sliding.size),
             "[n, c, spatial] and [m, c / groups, kernel]");
@@ -207,7 +229,7 @@ class TypeRules {
             fmt::format("channel counts that fit {} group(s)", op.groups));
     Dims shape = slide(op.sliding, x.shape);
     shape[1] = w.shape[0];
-    return like_first(shape);
+    return {dtype, shape};
   }
 
   Type operator()(const Attention& op) const {
@@ -299,6 +321,31 @@ class TypeRules {
     shape.insert(shape.end(), picks.begin(), picks.end());
     shape.insert(shape.end(), data.begin() + axis + count, data.end());
     return like_first(shape);
+  }
+
+  DType product_type(bool codes) const {
+    const DType a = operands_[0].dtype;
+    const DType b = operands_[1].dtype;
+    if (codes) require(is_code(a) && b == (a == DType::uint8 ? DType::int8 : a), "matching codes");
+    require(codes || a == b, "operands of one type");
+    return codes ? DType::float32 : a;
+  }
+
+  /// The first operand, which the scale and any zero point must fit.
+  const Type& scaled(int64_t axis, int64_t block, DType codes) const {
+    const Type& x = first(operands_.size() == 3 ? 3 : 2);
+    const Type& scale = operands_[1];
+    require(is_code(codes) || codes == DType::int4 || codes == DType::uint4, "4- or 8-bit codes");
+    require(scale.dtype == DType::float32 && scale.rank() == x.rank() && block >= 1 &&
+                (operands_.size() == 2 || operands_[2] == Type{codes, scale.shape}),
+            "a float32 scale of the same rank, and a zero point shaped like it");
+    if (block > 1) require_axes({axis});
+    for (int64_t i = 0; i < x.rank(); ++i) {
+      require(
+          scale.shape[i] == 1 || scale.shape[i] == ceil_div(x.shape[i], Dim(i == axis ? block : 1)),
+          "one scale for each position or block of an axis, or one for all");
+    }
+    return x;
   }
 
   const Type& padded() const {

@@ -224,7 +224,13 @@ struct Suppress {
 struct MatMul {
   static constexpr std::string_view kName = "matmul";
   bool tf32 = false;
-  void fields(auto&& f) { f("tf32", tf32); }
+  /// Whether it multiplies 8-bit codes into float32: int8 or uint8 by int8, which is exact until
+  /// the sum is rounded, or float8_e4m3fn by the same.
+  bool codes = false;
+  void fields(auto&& f) {
+    f("tf32", tf32);
+    f("codes", codes);
+  }
 };
 
 /// [n, c, spatial] with weights [m, c / groups, window size], and no bias.
@@ -233,10 +239,12 @@ struct Conv {
   Sliding sliding;
   int64_t groups = 1;
   bool tf32 = false;
+  bool codes = false;  ///< As in MatMul.
   void fields(auto&& f) {
     sliding.fields(f);
     f("groups", groups);
     f("tf32", tf32);
+    f("codes", codes);
   }
 };
 
@@ -284,6 +292,35 @@ struct Pool {
   void fields(auto&& f) {
     f("kind", kind);
     sliding.fields(f);
+  }
+};
+
+/// The code nearest to x / scale + zero, where integers round before the zero point is added, and
+/// all saturate. The scale and the optional zero point are laid out as Dequantize's.
+struct Quantize {
+  static constexpr std::string_view kName = "quantize";
+  DType dtype = DType::int8;
+  int64_t axis = 0;
+  int64_t block = 1;
+  void fields(auto&& f) {
+    f("dtype", dtype);
+    f("axis", axis);
+    f("block", block);
+  }
+};
+
+/// (codes - zero) * scale in float32, rounded to `dtype`. The float32 scale and the optional zero
+/// point have one shape, of the codes' rank. Each of its sizes is 1 or the codes', but along `axis`
+/// one element serves `block` codes.
+struct Dequantize {
+  static constexpr std::string_view kName = "dequantize";
+  DType dtype = DType::float32;
+  int64_t axis = 0;
+  int64_t block = 1;
+  void fields(auto&& f) {
+    f("dtype", dtype);
+    f("axis", axis);
+    f("block", block);
   }
 };
 
@@ -378,10 +415,24 @@ struct Stage {
   }
 };
 
+/// [..., m, k] in 16 bits times a matrix of integers, and perhaps a table of their scales, in the
+/// forms of kernel/packed_weights.h. Only lowering adds it; it is not saved.
+struct PackedMatMul {
+  static constexpr std::string_view kName = "packed_matmul";
+  int64_t columns = 0;
+  int64_t bits = 8;
+  int64_t group = 0;  ///< The depth that one entry of the table serves, or 0 without a table.
+  void fields(auto&& f) {
+    f("columns", columns);
+    f("bits", bits);
+    f("group", group);
+  }
+};
+
 using Op = std::variant<Input, Constant, Iota, DimValue, Map, Reshape, Transpose, Broadcast, Slice,
                         Pad, Window, Concat, Reduce, Gather, MatMul, Conv, Attention, Softmax, Norm,
                         Pool, Scatter, Cumulate, TopK, Suppress, Nonce, ReadSize, If, Loop, Custom,
-                        Result, Stage>;
+                        Result, Stage, Quantize, Dequantize, PackedMatMul>;
 
 std::string_view name_of(const Op& op);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/saturate.h"
+
 namespace burnish::ir {
 namespace {
 
@@ -42,6 +44,7 @@ constexpr std::array<FnInfo, static_cast<size_t>(Fn::select) + 1> kFunctions{{
     {"floor", 1, false, [](Real a, Real) { return std::floor(a); }, nullptr},
     {"ceil", 1, false, [](Real a, Real) { return std::ceil(a); }, nullptr},
     {"round", 1, false, [](Real a, Real) { return std::nearbyint(a); }, nullptr},
+    {"saturate", 1, false, [](Real a, Real) { return a; }, nullptr},
     {"sqrt", 1, false, [](Real a, Real) { return std::sqrt(a); }, nullptr},
     {"rsqrt", 1, false, [](Real a, Real) { return 1 / std::sqrt(a); }, nullptr},
     {"exp", 1, false, [](Real a, Real) { return std::exp(a); }, nullptr},
@@ -142,6 +145,12 @@ Scalar apply(Fn fn, DType operand_type, DType result_type, const std::array<Scal
   const auto& [a, b, c] = operands;
   if (fn == Fn::cast) return cast_scalar(a, operand_type, result_type);
   if (fn == Fn::bit_cast) return reinterpret(a, operand_type, result_type);
+  if (fn == Fn::saturate) {
+    const auto value = static_cast<float>(a.real);
+    std::uint8_t code = 0;
+    saturate_elements(&value, result_type, &code, 1);
+    return read_scalar(result_type, &code, 0);
+  }
   if (fn == Fn::select) return a.integer != 0 ? b : c;
   const FnInfo& function = info(fn);
   if (is_float(operand_type)) {

@@ -19,6 +19,7 @@ enum class Fn : std::uint8_t {
   floor,
   ceil,
   round,
+  saturate,  ///< To the nearest int8, uint8 or finite float8_e4m3fn. NaN gives an integer 0.
   sqrt,
   rsqrt,
   exp,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/tensor.h"
+#include "ir/quantized.h"
 #include "ir/sizes.h"
 
 namespace burnish::ir {
@@ -192,7 +193,8 @@ class Identities {
 }  // namespace
 
 std::optional<Value> simplify(const Op& op, const Type& type, const Values& operands) {
-  return std::visit(Identities(type, operands), op);
+  const Simpler simpler = std::visit(Identities(type, operands), op);
+  return simpler ? simpler : simplify_coded(op, operands);
 }
 
 }  // namespace burnish::ir

@@ -30,11 +30,19 @@ Value staged_matmul(const ir::Node& node, Value a, Value b, const Target& target
   return reshape(a.builder->emit(node.op, operands), node.type.shape);
 }
 
+Value staged_packed(const ir::Node& node, Values in) {
+  const Dims& shape = in[0].shape();
+  in[0] = stage(reshape(in[0], {1, product({shape.begin(), shape.end() - 1}), shape.back()}), 2);
+  for (size_t i = 1; i < in.size(); ++i) in[i] = stage(in[i], kAnyStrides);
+  return reshape(in[0].builder->emit(node.op, in), node.type.shape);
+}
+
 bool has_stages(const ir::Node& node) { return node.is_anchor() || node.is_direct(); }
 
 Value with_stages(const ir::Node& node, Values in, const Target& target) {
   if (node.is_direct()) return stage_direct(node.op, node.type, in);
   if (node.is<ir::MatMul>()) return staged_matmul(node, in[0], in[1], target);
+  if (node.is<ir::PackedMatMul>()) return staged_packed(node, in);
   if (node.is<ir::Conv>()) {
     in = {stage(in[0], 1), stage(in[1], target.vector_operands ? 1 : kAnyStrides)};
   } else {

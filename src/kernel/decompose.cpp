@@ -124,6 +124,7 @@ bool has_attention_kernel(const Values& in, const ir::Attention& op) {
 std::optional<Value> decompose_node(ir::Rewriter& graph, ir::NodeId id) {
   const ir::Node& node = graph.old()[id];
   if (!node.is_anchor() && !node.is<ir::Softmax, ir::Norm, ir::Pool>()) return std::nullopt;
+  if (node.is<ir::PackedMatMul>()) return std::nullopt;
   const Values in = graph.operands(id);
   if (const auto* op = node.as<ir::Softmax>()) return softmax(in[0], op->axis);
   if (const auto* op = node.as<ir::Norm>()) return norm(in[0], *op);

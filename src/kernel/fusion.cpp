@@ -4,6 +4,7 @@
 #include <set>
 
 #include "ir/text.h"
+#include "kernel/coded_products.h"
 #include "kernel/gates.h"
 #include "kernel/index_map.h"
 
@@ -52,7 +53,7 @@ class Grouper {
   std::map<NodeId, Group> run() {
     // Going backwards, the later of two anchors takes the sum of both.
     for (auto id = static_cast<NodeId>(graph_.nodes.size()); id-- > 0;) {
-      if (graph_[id].is<ir::MatMul, ir::Conv>()) grow_epilogue(id);
+      if (graph_[id].is_product()) grow_epilogue(id);
     }
     for (NodeId id = 0; id < graph_.nodes.size(); ++id) trace_statistics(id);
     for (auto id = static_cast<NodeId>(graph_.nodes.size()); id-- > 0;) {
@@ -62,11 +63,11 @@ class Grouper {
   }
 
  private:
-  /// Storing such a cast would only double the bytes, so each of its readers repeats it.
+  /// Storing such a value would only take more bytes, so each of its readers repeats it.
   bool widens(NodeId id) const {
     const Node& node = graph_[id];
-    return node.is(ir::Fn::cast) && node.type.dtype == DType::float32 &&
-           is_half(graph_.operand(node, 0).type.dtype);
+    return decodes(graph_, node) || (node.is(ir::Fn::cast) && node.type.dtype == DType::float32 &&
+                                     is_half(graph_.operand(node, 0).type.dtype));
   }
 
   /// The longest run of Maps after `start` of which only the last is read elsewhere.
@@ -98,7 +99,8 @@ class Grouper {
       const NodeId last = members.back();
       if (const std::vector<NodeId> maps = closed_maps(last); !maps.empty()) {
         members.insert(members.end(), maps.begin(), maps.end());
-        const size_t left_out = widens(members.back()) ? 1 : 0;
+        size_t left_out = 0;
+        while (left_out < maps.size() && widens(maps[maps.size() - 1 - left_out])) ++left_out;
         if (maps.size() > left_out) useful = members.size() - left_out;
         continue;
       }

@@ -157,6 +157,7 @@ ir::Graph split_gates(const ir::Graph& graph) {
 }
 
 bool are_twins(const ir::Graph& graph, const Node& first, const Node& second) {
+  if (first.is<ir::PackedMatMul>()) return false;
   if (first.inputs[0] != second.inputs[0] || first.type != second.type ||
       first.op.index() != second.op.index() || is_stem(graph, first) ||
       ir::attributes_of(first.op) != ir::attributes_of(second.op)) {

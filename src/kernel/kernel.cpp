@@ -113,6 +113,33 @@ Kernel simplify_domain(Kernel kernel) {
   return simplify_variables(simplify_variables(std::move(kernel), &Kernel::outer), &Kernel::inner);
 }
 
+Kernel with_converting_moves(Kernel kernel) {
+  std::vector<Instr>& body = kernel.body;
+  const auto is_map = [](const Instr& instr, ir::Fn fn) {
+    return instr.kind == Kind::map && instr.fn == fn;
+  };
+  std::vector<bool> only_stored(body.size(), true);
+  std::vector<bool> only_widened(body.size(), true);
+  for (const Instr& reader : body) {
+    for (const int operand : reader.operands) {
+      if (reader.kind != Kind::store) only_stored[operand] = false;
+      if (!is_map(reader, ir::Fn::cast) || reader.dtype != DType::float32)
+        only_widened[operand] = false;
+    }
+  }
+  for (size_t i = 0; i < body.size(); ++i) {
+    Instr& instr = body[i];
+    if (is_map(instr, ir::Fn::saturate) && only_stored[i]) {
+      instr.fn = ir::Fn::cast;
+      instr.dtype = DType::float32;
+    } else if (instr.kind == Kind::load && only_widened[i] &&
+               (instr.dtype == DType::int8 || instr.dtype == DType::uint8)) {
+      instr.dtype = DType::float32;
+    }
+  }
+  return kernel;
+}
+
 std::string to_string(const Kernel& kernel) {
   std::string text =
       fmt::format("for {} in {}", to_string(kernel.outer), to_string(extents(kernel.outer)));

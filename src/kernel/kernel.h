@@ -67,6 +67,11 @@ void map_formulas(Kernel& kernel, const std::function<Dim(Dim)>& change);
 /// Drops variables that take one value, and joins neighbours that every formula reads as one.
 Kernel simplify_domain(Kernel kernel);
 
+/// The same kernel for a backend that converts codes as it moves them. A load of int8 or uint8 that
+/// is only cast to float32 gives that, and a store of a float32 into codes saturates it. Every
+/// instruction keeps its position.
+Kernel with_converting_moves(Kernel kernel);
+
 std::string to_string(const Kernel& kernel);
 
 }  // namespace burnish::kernel

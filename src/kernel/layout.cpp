@@ -27,8 +27,7 @@ int64_t through_reshape(int64_t fastest, const Dims& from, const Dims& to) {
 int64_t inherited_axis(const ir::Graph& graph, const Node& node,
                        const std::vector<int64_t>& fastest) {
   if (node.is<ir::Conv>()) return 1;
-  if (node.inputs.empty() || node.is_direct() || node.is<ir::MatMul, ir::Attention>())
-    return kRowMajor;
+  if (node.inputs.empty() || node.is_direct() || node.is_anchor()) return kRowMajor;
   const Dims& source = graph.operand(node, 0).type.shape;
   const int64_t first = fastest[node.inputs[0]];
   if (const auto* stage = node.as<ir::Stage>()) {

@@ -321,9 +321,16 @@ class Assembler {
   Product describe_matmul(const Node& node, StepBuilder& step) const {
     const Dims& a = graph_.operand(node, 0).type.shape;
     Product product{
-        node.type.dtype, node.as<ir::MatMul>()->tf32, a[0], a[1], node.type.shape[2], a[2]};
+        graph_.operand(node, 0).type.dtype, false, a[0], a[1], node.type.shape[2], a[2]};
     product.a = step.operand(operand_view(node, 0));
     product.b = step.operand(operand_view(node, 1), true);
+    if (const auto* op = node.as<ir::PackedMatMul>()) {
+      product.b.strides = Dims(4, 0);
+      product.packed = {op->bits, op->group,
+                        op->group > 0 ? step.operand(operand_view(node, 2), true).slot : -1};
+      return product;
+    }
+    product.tf32 = node.as<ir::MatMul>()->tf32;
     Dims& strides = product.b.strides;
     if (strides.size() == 2) strides.insert(strides.begin(), 0);
     strides = {strides[0], strides[2], strides[1], 0};
@@ -333,8 +340,8 @@ class Assembler {
   /// All but its `b`.
   Product describe_image(const Node& node, StepBuilder& step) const {
     const ir::Conv& op = *node.as<ir::Conv>();
-    const Dims& x = graph_.operand(node, 0).type.shape;
-    Product product{node.type.dtype, op.tf32, op.groups, x[0], node.type.shape[1] / op.groups,
+    const auto& [dtype, x] = graph_.operand(node, 0).type;
+    Product product{dtype,           op.tf32, op.groups, x[0], node.type.shape[1] / op.groups,
                     x[1] / op.groups};
     product.window = window_axes(op.sliding, x, node.type.shape);
     product.a = step.operand(operand_view(node, 0));
@@ -467,10 +474,11 @@ class Assembler {
 }  // namespace
 
 Program lower(const ir::Graph& graph, const Target& target) {
-  ir::Graph prepared = target.vector_operands
-                           ? reduce_pooled_products(stack_shared_norms(arrange_group_norms(graph)))
-                           : graph;
-  if (target.vector_operands) prepared = spread_maps_over_concats(std::move(prepared));
+  ir::Graph prepared = lower_quantization(graph, target);
+  if (target.vector_operands) {
+    prepared = reduce_pooled_products(stack_shared_norms(arrange_group_norms(std::move(prepared))));
+    prepared = spread_maps_over_concats(std::move(prepared));
+  }
   if (target.has_stems) prepared = hoist_stem_pools(std::move(prepared));
   prepared = decompose(prepared, target);
   if (target.vector_operands) prepared = split_gates(pad_channels(prepared, target));

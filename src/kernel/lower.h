@@ -16,6 +16,10 @@ struct Target {
   bool has_stems = false;
   /// Whether its own products keep up with the libraries', and can start beside earlier steps.
   bool overlaps_products = false;
+  /// Which quantized products it has kernels for. The others are computed in floats.
+  bool multiplies_int8 = false;
+  bool multiplies_fp8 = false;
+  bool unpacks_weights = false;
 };
 
 /// Decomposes composites, assigns layouts and fuses. The result depends on nothing else.

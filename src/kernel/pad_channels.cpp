@@ -3,6 +3,7 @@
 #include "core/tensor.h"
 #include "ir/functions.h"
 #include "ir/rewrite.h"
+#include "kernel/coded_products.h"
 #include "kernel/prepare.h"
 #include "kernel/stems.h"
 
@@ -73,26 +74,27 @@ Convolution fold_stride(const Convolution& conv, const Dims& result) {
           space_to_depth(conv.w, sliding.step, Dims(rank, 0), ir::to_dims(op.sliding.size))};
 }
 
-/// Recomputes convolution + bias + ReLU with extra zero filters, so that no copy has to add them.
+/// Recomputes a convolution and its simple epilogue with extra zero filters, so that no copy has to
+/// add them.
 std::optional<Value> widen_producer(ir::Rewriter& graph, ir::NodeId id, Dim channels) {
   const ir::Node& node = graph.old()[id];
   const Value value = graph[id];
   if (!graph.uses().single(id) || value.node().op.index() != node.op.index()) return std::nullopt;
-  const auto is_constant = [&](size_t operand) {
-    return value.operand(operand).node().is<ir::Constant>();
-  };
   if (const auto* conv = value.node().as<ir::Conv>();
-      conv != nullptr && conv->groups == 1 && is_constant(1)) {
+      conv != nullptr && conv->groups == 1 && value.operand(1).node().is<ir::Constant>()) {
     return value.builder->emit(*conv, {value.operand(0), pad_axis(value.operand(1), 0, channels)});
   }
-  const bool bias = node.is(Fn::add) && is_constant(1) &&
-                    value.operand(1).shape()[1] == value.shape()[1] &&
-                    value.operand(0).shape() == value.shape();
-  if (!bias && !node.is(Fn::relu)) return std::nullopt;
+  const bool affine = (node.is(Fn::add) || node.is(Fn::mul)) &&
+                      is_parameter(graph.old(), graph.old().operand(node, 1)) &&
+                      value.operand(0).shape() == value.shape();
+  if (!affine && !node.is(Fn::relu) && !node.is(Fn::saturate)) return std::nullopt;
   const std::optional<Value> wider = widen_producer(graph, node.inputs[0], channels);
   if (!wider) return std::nullopt;
   ir::Values operands{*wider};
-  if (bias) operands.push_back(pad_axis(value.operand(1), 1, channels));
+  if (affine) {
+    const Value constant = graph[node.inputs[1]];
+    operands.push_back(constant.shape()[1] == 1 ? constant : pad_axis(constant, 1, channels));
+  }
   return value.builder->emit(node.op, operands);
 }
 
@@ -102,7 +104,7 @@ std::optional<Value> pad_convolution(ir::Rewriter& graph, ir::NodeId id) {
   if (op == nullptr || op->groups != 1 || !graph.old().operand(node, 1).is<ir::Constant>())
     return std::nullopt;
   const Convolution original{*op, graph[node.inputs[0]], graph[node.inputs[1]]};
-  const DType dtype = node.type.dtype;
+  const DType dtype = original.w.dtype();
   const int64_t given = original.w.shape()[1].value();
   if (whole_vectors(given, dtype) == given) return std::nullopt;
 

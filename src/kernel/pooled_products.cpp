@@ -24,7 +24,8 @@ bool is_global_mean(const Node& node) {
 bool is_tiny_product(const ir::Graph& graph, const Node& node) {
   constexpr int64_t kMostRows = 4;
   constexpr int64_t kMostTerms = 4 << 20U;
-  if (!node.is<ir::Conv, ir::MatMul>() || compute_type(node.type.dtype) != DType::float32 ||
+  if (!node.is<ir::Conv, ir::MatMul>() ||
+      compute_type(graph.operand(node, 0).type.dtype) != DType::float32 ||
       !graph.operand(node, 1).is<ir::Constant>())
     return false;
   const Dims& x = graph.operand(node, 0).type.shape;

@@ -6,6 +6,13 @@
 
 namespace burnish::kernel {
 
+/// Spells out Quantize and Dequantize. A product of dequantized operands multiplies their codes, or
+/// unpacks its weights, where the target can.
+ir::Graph lower_quantization(ir::Graph graph, const Target& target);
+
+/// Moves the factor by which a value is scaled before it saturates into the constants that made it.
+ir::Graph fold_output_scales(const ir::Graph& graph);
+
 /// Does the scale, bias and activation after a group norm while the channels are still split into
 /// groups, where they fuse with it. A norm with very large groups is spread over several kernels.
 ir::Graph arrange_group_norms(ir::Graph graph);

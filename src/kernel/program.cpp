@@ -36,6 +36,8 @@ Dims anchor_numbers(const Problem& problem) {
     append(all, product->a);
     append(all, product->b);
     if (product->second_b) append(all, *product->second_b);
+    if (const auto& packed = product->packed)
+      all.insert(all.end(), {packed->bits, packed->group, packed->table_slot});
   }
   if (const StemProblem* stem = problem.stem()) append(all, stem->pool);
   if (const AttentionProblem* attention = problem.attention()) {
@@ -84,6 +86,8 @@ std::string Problem::kind() const {
 DType Problem::dtype() const {
   if (direct() != nullptr) return slots.front().dtype;
   const Product* product = any_product(*this);
+  if (product != nullptr && product->packed)
+    return product->packed->bits == 4 ? DType::int4 : DType::int8;
   return product != nullptr ? product->dtype : slots[written_slot()].dtype;
 }
 

@@ -40,6 +40,13 @@ struct WindowAxis {
   Dim before;
 };
 
+/// As in ir::PackedMatMul.
+struct PackedWeights {
+  int64_t bits = 8;
+  int64_t group = 0;
+  int table_slot = -1;
+};
+
 /// A matrix product, or a convolution as an implicit one:
 ///
 ///   accumulator[batch, row, column] = Σ over taps and depth of a · b
@@ -48,7 +55,8 @@ struct WindowAxis {
 /// position) and its tap that of the window position; reads outside the input give 0. A matrix
 /// product has no window, so each row is an image and there is one tap.
 struct Product {
-  DType dtype = DType::float32;  ///< Of `a` and `b`: float32, float16 or bfloat16.
+  /// Of `a`: float32, float16, bfloat16, int8, uint8 or float8_e4m3fn. Integers are summed exactly.
+  DType dtype = DType::float32;
   bool tf32 = false;
   Dim batch;
   Dim images;
@@ -62,7 +70,11 @@ struct Product {
   /// If set, a second accumulator takes this in place of `b`, as a gated activation needs. It has a
   /// slot of its own, and the strides of `b`.
   std::optional<Operand> second_b{};
+  /// If set, `b` holds integers as kernel/packed_weights.h lays them out. Its strides are 0.
+  std::optional<PackedWeights> packed{};
 
+  /// Of a `b` that is not packed.
+  DType b_dtype() const { return dtype == DType::uint8 ? DType::int8 : dtype; }
   Dim rows() const;
   int64_t taps() const;
 };
@@ -125,7 +137,7 @@ struct Problem {
   const StemProblem* stem() const { return std::get_if<StemProblem>(&anchor); }
   /// "conv", "matmul", "attention", "reduce", "pointwise", or a direct primitive's name.
   std::string kind() const;
-  /// The anchor's operand type, or the stored type.
+  /// The type of the anchor's packed weights or of its operands, or else the stored type.
   DType dtype() const;
   /// The slot that it writes.
   int written_slot() const;

@@ -16,7 +16,7 @@ using ir::Value;
 bool ends_epilogue(const ir::Graph& graph, const ir::Uses& uses, NodeId id) {
   for (; uses.single(id); id = graph[id].inputs[0]) {
     const Node& node = graph[id];
-    if (node.is<ir::MatMul, ir::Conv>()) return true;
+    if (node.is_product()) return true;
     const bool maps = node.is<ir::Map>() && graph.operand(node, 0).type.shape == node.type.shape;
     if (!maps && !node.is<ir::Reshape, ir::Transpose>()) break;
   }

@@ -1,5 +1,6 @@
 // Linear quantization, and the operators on quantized tensors.
 #include "core/narrow.h"
+#include "ops/coded.h"
 #include "ops/compose.h"
 #include "ops/conversion.h"
 #include "ops/signature.h"
@@ -51,6 +52,19 @@ class Granularity {
     given = reshape(given, wanted);
     return blocks_.empty() ? along_axis(given, axis_, std::ssize(shape_))
                            : reshape(given, with_block_axis(1));
+  }
+
+  /// Of the node's scale and zero point, which `parameter` has checked.
+  Scaling scaling(const OnnxNode& node) const {
+    const auto given = [&](size_t index) {
+      return blocks_.empty() ? parameter(node.input(index)) : node.input(index);
+    };
+    Scaling result{given(1)};
+    if (node.has_input(2)) result.zero = given(2);
+    if (blocks_.empty() || blocks_[axis_] == 1) return result;
+    result.axis = axis_;
+    result.block = block_.value();
+    return result;
   }
 
   Value split(Value x) const {
@@ -116,6 +130,9 @@ Value quantize(const OnnxNode& node) {
 
   DType precision = type_attribute(node, "precision").value_or(scale.dtype());
   if (!is_float(precision)) precision = is_narrow(precision) ? DType::float32 : DType::float64;
+  if (precision == DType::float32 && node.flag("saturate", true)) {
+    if (const auto codes = as_quantize(node.input(0), layout.scaling(node), dtype)) return *codes;
+  }
   const auto rounded = [&](Value x) { return computable(cast(x, precision)); };
   const Value ratio = rounded(layout.split(rounded(node.input(0))) / rounded(scale));
   return layout.join(quantized(ratio, zero_point, dtype, node.flag("saturate", true)));
@@ -128,6 +145,7 @@ Value dequantize(const OnnxNode& node) {
   if (!is_float(dtype)) {
     fail("its result would be {}; set output_dtype to a float type", to_string(dtype));
   }
+  if (const auto values = as_dequantize(node.input(0), layout.scaling(node), dtype)) return *values;
   const DType wide = compute_type(dtype);
   Value x = cast(layout.split(node.input(0)), wide);
   if (node.has_input(2)) {
@@ -176,7 +194,35 @@ Value centered(const OnnxNode& node, size_t index, size_t zero_index, Along alon
   return cast(x, wide) - broadcast(zero_point, x.shape());
 }
 
+/// Input `index` through the scale and zero point after it, if they are constant.
+std::optional<Value> decoded(const OnnxNode& node, size_t index, Along along) {
+  const Value x = node.input(index);
+  Scaling scaling{aligned(node.input(index + 1), along, x.rank())};
+  if (node.has_input(index + 2)) scaling.zero = aligned(node.input(index + 2), along, x.rank());
+  return is_code(x.dtype()) ? as_dequantize(x, scaling, DType::float32) : std::nullopt;
+}
+
+/// Both operands of a product with constant weights, in the form that Q/DQ files give. Kernels for
+/// codes then serve it.
+std::optional<Values> decoded_operands(const OnnxNode& node, Along first, Along second) {
+  if (!node.input(3).node().is<ir::Constant>() || is_narrow(node.input(0).dtype()))
+    return std::nullopt;
+  const std::optional<Value> x = decoded(node, 0, first);
+  const std::optional<Value> w = decoded(node, 3, second);
+  return x && w ? std::optional(Values{*x, *w}) : std::nullopt;
+}
+
+Value encoded(Value y, Value scale, const std::optional<Value>& zero_point, DType dtype) {
+  const std::optional<Value> codes = as_quantize(y, {as_float(scale), zero_point}, dtype);
+  return codes ? *codes : quantized(y / as_float(scale), zero_point, dtype);
+}
+
 /// The output's scale and zero point are inputs 6 and 7 of both QLinear operators.
+Value encoded_output(const OnnxNode& node, Value y) {
+  const Value zero_point = aligned(node.input(7), Along::columns, 0);
+  return encoded(y, aligned(node.input(6), Along::columns, 0), zero_point, zero_point.dtype());
+}
+
 Value requantized(const OnnxNode& node, Value sums, Value first_scale, Value second_scale) {
   const Value output_scale = as_float(aligned(node.input(6), Along::columns, 0));
   const Value factor = as_float(first_scale) * as_float(second_scale) / output_scale;
@@ -190,6 +236,8 @@ Value integer_matmul(const OnnxNode& node) {
 }
 
 Value quantized_matmul(const OnnxNode& node) {
+  if (const std::optional<Values> x = decoded_operands(node, Along::rows, Along::columns))
+    return encoded_output(node, matmul((*x)[0], (*x)[1]));
   const Value a = centered(node, 0, 2, Along::rows);
   const Value b = centered(node, 3, 5, Along::columns);
   const Value sums = a.dtype() == b.dtype() ? matmul(a, b) : matmul(as_float(a), as_float(b));
@@ -203,6 +251,13 @@ Value integer_conv(const OnnxNode& node) {
 }
 
 Value quantized_conv(const OnnxNode& node) {
+  if (const std::optional<Values> x = decoded_operands(node, Along::columns, Along::filters)) {
+    const Value y = convolve(node, (*x)[0], (*x)[1]);
+    if (!node.has_input(8)) return encoded_output(node, y);
+    const Value bias =
+        as_float(node.input(8)) * (as_float(node.input(1)) * as_float(node.input(4)));
+    return encoded_output(node, y + along_axis(bias, 1, y.rank()));
+  }
   Value sums =
       convolve(node, centered(node, 0, 2, Along::columns), centered(node, 3, 5, Along::filters));
   if (node.has_input(8)) sums = sums + along_axis(node.input(8), 1, sums.rank());
@@ -222,6 +277,10 @@ Value single(const OnnxNode& node, size_t index) {
 
 Value real_input(const OnnxNode& node, size_t index) {
   if (node.has_input(index + 2)) single(node, index + 2);
+  single(node, index + 1);
+  const bool is_integer = !is_narrow(node.input(index).dtype());
+  if (const auto values = is_integer ? decoded(node, index, Along::columns) : std::nullopt)
+    return *values;
   return as_float(centered(node, index, index + 2, Along::columns)) *
          as_float(single(node, index + 1));
 }
@@ -230,8 +289,8 @@ Value real_input(const OnnxNode& node, size_t index) {
 Value quantized_output(const OnnxNode& node, Value y, size_t scale_index, DType usual) {
   std::optional<Value> zero_point;
   if (node.has_input(scale_index + 1)) zero_point = single(node, scale_index + 1);
-  return quantized(y / as_float(single(node, scale_index)), zero_point,
-                   zero_point ? zero_point->dtype() : usual);
+  return encoded(y, single(node, scale_index), zero_point,
+                 zero_point ? zero_point->dtype() : usual);
 }
 
 Importer quantized_binary(Fn fn) {
@@ -309,13 +368,17 @@ Value quantized_gemm(const OnnxNode& node) {
   accept_only(node, {"alpha", "transA", "transB"}, 9);
   if (node.input(0).rank() != 2 || node.input(3).rank() != 2) fail("its operands must be matrices");
   if (node.has_input(2)) single(node, 2);
-  const Value a = centered(node, 0, 2, Along::columns);
-  const Value b = centered(node, 3, 5, node.flag("transB") ? Along::rows : Along::columns);
-  Value sums = matmul(node.flag("transA") ? swap_last_axes(a) : a,
-                      node.flag("transB") ? swap_last_axes(b) : b);
-  if (node.has_input(6)) sums = sums + broadcast(node.input(6), sums.shape());
-  const Value scale = as_float(single(node, 1)) * as_float(node.input(4)) * node.real("alpha", 1);
-  const Value y = as_float(sums) * broadcast(scale, sums.shape());
+  const Along channels = node.flag("transB") ? Along::rows : Along::columns;
+  const std::optional<Values> real = decoded_operands(node, Along::columns, channels);
+  const Value a = real ? (*real)[0] : centered(node, 0, 2, Along::columns);
+  const Value b = real ? (*real)[1] : centered(node, 3, 5, channels);
+  Value y = matmul(node.flag("transA") ? swap_last_axes(a) : a,
+                   node.flag("transB") ? swap_last_axes(b) : b);
+  const Value scale = as_float(single(node, 1)) * as_float(node.input(4));
+  if (node.has_input(6))
+    y = y + broadcast(real ? as_float(node.input(6)) * scale : node.input(6), y.shape());
+  y = real ? y * node.real("alpha", 1)
+           : as_float(y) * broadcast(scale * node.real("alpha", 1), y.shape());
   return node.has_input(7) ? quantized_output(node, y, 7, node.input(0).dtype()) : y;
 }
 
@@ -330,6 +393,7 @@ OperatorTable quantization_operators() {
       {"QLinearConv", quantized_conv},
       {"QLinearMatMul", quantized_matmul},
       {"QuantizeLinear", quantize},
+      {"com.microsoft.MatMulNBits", multiply_by_bits},
       {"com.microsoft.QGemm", quantized_gemm},
       {"com.microsoft.QLinearAdd", quantized_binary(Fn::add)},
       {"com.microsoft.QLinearAveragePool", quantized_pool},

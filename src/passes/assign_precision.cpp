@@ -4,10 +4,12 @@
 #include <map>
 
 #include "core/fail.h"
+#include "core/narrow.h"
 #include "core/tensor.h"
 #include "core/text.h"
 #include "ir/functions.h"
 #include "ir/origin.h"
+#include "ir/quantized.h"
 #include "ir/rewrite.h"
 #include "passes/constants.h"
 #include "passes/passes.h"
@@ -34,9 +36,17 @@ const Weight* viewed_weight(Value value) {
   return value.node().is<Constant>() ? value.node().as<Constant>()->weight.get() : nullptr;
 }
 
-/// A cast that is folded into the constant, if the value is a view of one.
+/// The Dequantize that the value is a view of, if any.
+std::optional<Value> viewed_codes(Value value) {
+  while (is_view(value.node())) value = value.operand(0);
+  return value.node().is<Dequantize>() ? std::optional(value) : std::nullopt;
+}
+
+/// A cast that is folded into the constant or the Dequantize, if the value is a view of one.
 Value converted(Value value, DType dtype) {
-  if (value.dtype() == dtype || !is_view(value.node()) || viewed_weight(value) == nullptr) {
+  if (value.node().is<Dequantize>() && is_adjustable(dtype)) return retyped(value, dtype);
+  if (value.dtype() == dtype || !is_view(value.node()) ||
+      (viewed_weight(value) == nullptr && !viewed_codes(value))) {
     return cast(value, dtype);
   }
   return value.builder->emit(value.node().op, {converted(value.operand(0), dtype)});
@@ -47,7 +57,8 @@ bool is_large_table(const Weight& weight) {
   return count > kLargeConstant && count != std::ranges::max(weight.shape);
 }
 
-/// For each source name, the position of the last pattern that matches it, or -1.
+/// For each source name, the position of the last pattern that matches it, or -1. Lifted layers
+/// count on from the patterns.
 std::vector<int64_t> match_layers(const Graph& graph, const PrecisionPolicy& policy) {
   const std::vector<std::string>& names = graph.source_names.all();
   std::vector<int64_t> entries(names.size(), -1);
@@ -60,6 +71,14 @@ std::vector<int64_t> match_layers(const Graph& graph, const PrecisionPolicy& pol
       fail("the layer pattern \"{}\" matches no node; use * for any text, in a name such as {}",
            pattern,
            quoted_list({names.end() - std::min<int64_t>(3, std::ssize(names)), names.end()}));
+    }
+  }
+  for (int64_t lift = 0; lift < std::ssize(policy.lifted); ++lift) {
+    const std::string& name = policy.lifted[lift].name;
+    if (std::ranges::count(names, name) == 0)
+      fail("the lifted layer \"{}\" is not a node of this model", name);
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (names[i] == name) entries[i] = std::ssize(policy.layers) + lift;
     }
   }
   return entries;
@@ -134,10 +153,10 @@ bool adds_up(const Node& node) {
 
 class Assigner {
  public:
-  Assigner(const Graph& graph, const PrecisionPolicy& policy, const Reporter& reporter)
-      : policy_(policy),
+  Assigner(const Graph& graph, PrecisionPolicy policy, const Reporter& reporter)
+      : policy_(std::move(policy)),
         reporter_(reporter),
-        entries_(match_layers(graph, policy)),
+        entries_(match_layers(graph, policy_)),
         coordinates_(find_coordinates(graph)),
         counts_(find_counts(graph)),
         chained_(find_chained_products(graph)) {}
@@ -161,7 +180,10 @@ class Assigner {
                          : precision == Precision::bf16 ? DType::bfloat16
                                                         : DType::float32;
     Op op = node.op;
-    if (precision == Precision::model || (is_half(wanted) && node.type.dtype == wanted)) {
+    if (auto* decoding = std::get_if<Dequantize>(&op)) {
+      if (precision != Precision::model)
+        decoding->dtype = codes_survive(x[0], x[1], wanted) ? wanted : DType::float32;
+    } else if (precision == Precision::model || (is_half(wanted) && node.type.dtype == wanted)) {
       if (!node.is<Map>()) convert_operands(node, x, node.type.dtype);
     } else if (node.is_anchor()) {
       const bool exact = reads_counts(node) || (chained_[id] && wanted == DType::float16);
@@ -182,10 +204,18 @@ class Assigner {
     return rewriter.builder().emit(op, x);
   }
 
+  /// It applies to the nodes that are replaced from now on.
+  void lift(const LiftedLayer& layer, const Graph& graph) {
+    policy_.lifted.push_back(layer);
+    entries_ = match_layers(graph, policy_);
+  }
+
  private:
   Precision precision_of(const Node& node) const {
     int64_t entry = -1;
     for (const std::uint32_t source : node.sources) entry = std::max(entry, entries_[source]);
+    const int64_t lift = entry - std::ssize(policy_.layers);
+    if (lift >= 0) return policy_.lifted[lift].precision;
     return entry < 0 ? policy_.precision : policy_.layers[entry].second;
   }
 
@@ -232,6 +262,16 @@ class Assigner {
     return fits(largest, dtype) && !vanishes;
   }
 
+  /// Whether `dtype` holds all that these codes can stand for.
+  bool codes_survive(Value codes, Value scale, DType dtype) {
+    const Weight* scales = viewed_weight(scale);
+    if (dtype != DType::float16 || scales == nullptr) return dtype != DType::float16;
+    const auto [low, high] = finite_range(codes.dtype());
+    const double largest =
+        magnitude(*scales) * (is_narrow_float(codes.dtype()) ? high : high - low);
+    return fits(largest, dtype) && largest >= kLeastNormalHalf;
+  }
+
   /// Whether some float operand varies, all that do are `low`, and the constants are modest.
   bool operands_allow(const Values& x, DType low) {
     bool varies = false;
@@ -248,6 +288,9 @@ class Assigner {
 
   DType anchor_type(const Graph& graph, const Node& node, const Values& x, DType wanted) {
     for (size_t i = 0; i < typed_operands(node); ++i) {
+      const std::optional<Value> coded = viewed_codes(x[i]);
+      if (coded && !codes_survive(coded->operand(0), coded->operand(1), wanted))
+        return DType::float32;
       const Weight* weight = viewed_weight(x[i]);
       if (weight == nullptr || survives(*weight, wanted)) continue;
       const std::string name = graph.source_names.first_of(node.sources);
@@ -322,7 +365,7 @@ class Assigner {
     return wanted;
   }
 
-  const PrecisionPolicy& policy_;
+  PrecisionPolicy policy_;
   const Reporter& reporter_;
   std::vector<int64_t> entries_;
   std::vector<bool> coordinates_;
@@ -334,7 +377,7 @@ class Assigner {
 }  // namespace
 
 Graph assign_precision(Graph graph, const PrecisionPolicy& policy, const Reporter& reporter) {
-  if (policy.precision == Precision::model && policy.layers.empty() &&
+  if (policy.precision == Precision::model && policy.layers.empty() && policy.lifted.empty() &&
       std::ranges::none_of(graph.nodes, [](const Node& node) { return node.is(Fn::bit_cast); })) {
     return graph;
   }
@@ -348,6 +391,41 @@ Graph assign_precision(Graph graph, const PrecisionPolicy& policy, const Reporte
   return Rewriter::run(graph, [&](Rewriter& rewriter, NodeId id) {
     return id < count ? assigner.replace(rewriter, id) : std::nullopt;
   });
+}
+
+std::vector<bool> named_sources(const Graph& graph, const PrecisionPolicy& policy) {
+  std::vector<bool> named;
+  for (const int64_t entry : match_layers(graph, policy)) named.push_back(entry >= 0);
+  return named;
+}
+
+std::vector<LiftedLayer> find_overflows(const Graph& graph, const PrecisionPolicy& policy,
+                                        const std::vector<double>& magnitudes) {
+  // Other inputs may give somewhat more than the samples did.
+  constexpr double kLargestSafe = 65504.0 / 2;
+  const Reporter silent;
+  Assigner assigner(graph, policy, silent);
+  std::vector<LiftedLayer> lifts;
+  Rewriter::run(graph, [&](Rewriter& rewriter, NodeId id) {
+    const Node& node = graph[id];
+    const std::optional<Value> value = assigner.replace(rewriter, id);
+    if (!value || value->dtype() != DType::float16 || node.sources.empty()) return value;
+    double input = 0;
+    if (node.is_anchor()) {
+      for (const NodeId operand : std::span(node.inputs).first(node.is<Attention>() ? 3 : 2))
+        input = std::max(input, magnitudes[operand]);
+    }
+    if (std::max(input, magnitudes[id]) <= kLargestSafe || is_view(node)) return value;
+    const std::string& name = graph.source_names[node.sources.front()];
+    if (std::ranges::count(lifts, name, &LiftedLayer::name) > 0) return value;
+    lifts.push_back({name, Precision::fp32,
+                     fmt::format("its {} reaches {:.3g}, and fp16 ends at 65504",
+                                 input > kLargestSafe ? "input" : "result",
+                                 input > kLargestSafe ? input : magnitudes[id])});
+    assigner.lift(lifts.back(), graph);
+    return assigner.replace(rewriter, id);
+  });
+  return lifts;
 }
 
 }  // namespace burnish::passes

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "core/tensor.h"
-#include "core/thread_pool.h"
 #include "ir/functions.h"
 
 namespace burnish::passes {
@@ -65,18 +64,6 @@ Biased through_bias(const Graph& graph, const Uses& uses, const Node& anchor, No
 Value plus_bias(Value y, Value bias, int64_t axis) {
   if (fits(largest_magnitude(constant_of(bias).value()), y.dtype())) bias = cast(bias, y.dtype());
   return y + along_axis(bias, axis, y.rank());
-}
-
-void for_each_band(int64_t rows, int64_t width, const std::function<void(int64_t, int64_t)>& work) {
-  constexpr int64_t kBandElements = int64_t{1} << 15U;
-  constexpr int64_t kBandsPerThread = 2;
-  const int64_t height = ceil_div(kBandElements, width);
-  const int64_t bands = ceil_div(rows, height);
-  ThreadPool pool(
-      static_cast<int>(std::min<int64_t>(usable_cores(), ceil_div(bands, kBandsPerThread))));
-  pool.run(bands, [&](int64_t band, int /*thread*/) {
-    work(band * height, std::min(height, rows - band * height));
-  });
 }
 
 double largest_magnitude(const Tensor& tensor) {

@@ -1,7 +1,6 @@
 // What the passes ask about constant operands.
 #pragma once
 
-#include <functional>
 #include <optional>
 
 #include "ir/builder.h"
@@ -47,9 +46,6 @@ Biased through_bias(const ir::Graph& graph, const ir::Uses& uses, const ir::Node
 /// `y` plus a float32 constant for each position on `axis`. That is narrowed if it fits, as
 /// libraries and merged layers want it.
 ir::Value plus_bias(ir::Value y, ir::Value bias, int64_t axis);
-
-/// Calls `work(first, count)` for bands of a matrix's rows, on several threads if it is large.
-void for_each_band(int64_t rows, int64_t width, const std::function<void(int64_t, int64_t)>& work);
 
 /// The greatest absolute value among the finite elements, which are read as float32.
 double largest_magnitude(const Tensor& tensor);

@@ -7,6 +7,7 @@
 #include <map>
 #include <vector>
 
+#include "core/bands.h"
 #include "core/tensor.h"
 #include "ir/functions.h"
 #include "ir/origin.h"

@@ -2,8 +2,10 @@
 #include <map>
 #include <tuple>
 
+#include "core/fail.h"
 #include "core/tensor.h"
 #include "ir/functions.h"
+#include "ir/quantized.h"
 #include "ir/rewrite.h"
 #include "ir/text.h"
 #include "passes/constants.h"
@@ -21,6 +23,7 @@ constexpr int64_t kWidthMultiple = 8;
 struct Chain {
   NodeId anchor = 0;
   NodeId last = 0;
+  /// If the weights are coded, these are the codes.
   WeightRef weights;
   WeightRef bias;
   std::optional<Fn> activation;
@@ -28,11 +31,15 @@ struct Chain {
   Sources sources;
   /// What a folded norm has left. It comes before the bias.
   std::optional<NodeId> row_scale{};
+  std::optional<CodedWeight> coded{};
 };
 
 std::optional<Chain> find_chain(const Graph& graph, const Uses& uses, NodeId id) {
   const Node& anchor = graph[id];
   Chain chain{id, id, layer_weights(graph, anchor), nullptr, {}, 0, anchor.sources};
+  if (anchor.is<Conv>() || (anchor.is<MatMul>() && graph.operand(anchor, 1).type.rank() == 2))
+    chain.coded = coded_weight(graph, graph.operand(anchor, 1));
+  if (chain.coded) chain.weights = chain.coded->codes;
   if (!chain.weights || (anchor.is<Conv>() && anchor.as<Conv>()->groups != 1)) return std::nullopt;
   const ChannelAxes axes = channel_axes(anchor);
   chain.width = chain.weights->shape[axes.weight];
@@ -59,22 +66,34 @@ std::optional<Chain> find_chain(const Graph& graph, const Uses& uses, NodeId id)
     extend();
   }
   // Alone, the layer would take that Map into its epilogue.
-  const auto is_map = [&](NodeId reader) { return graph[reader].is<Map>(); };
+  const auto is_map = [&](NodeId reader) { return graph[reader].is<Map, Quantize>(); };
   if (std::ranges::any_of(uses.consumers(chain.last), is_map)) return std::nullopt;
   return chain;
 }
 
+/// Equal for coded weights that stay so when they are joined.
+std::string form_of(const Chain& chain, int64_t axis) {
+  if (!chain.coded) return "";
+  const auto& [op, codes, scale, zero] = *chain.coded;
+  Shape layout = scale->shape;
+  layout[axis] = op.block > 1 && op.axis == axis ? chain.anchor : 0;
+  return fmt::format("{} {} {} {} {}", short_name(codes->dtype), op.axis, op.block,
+                     to_string(layout), zero != nullptr);
+}
+
 std::vector<std::vector<Chain>> find_families(const Graph& graph, bool spare_large) {
   using Kinship =
-      std::tuple<NodeId, std::string_view, Attributes, std::optional<Fn>, std::optional<NodeId>>;
+      std::tuple<NodeId, std::string, Attributes, std::optional<Fn>, std::optional<NodeId>>;
   const Uses uses(graph);
   std::map<Kinship, std::vector<Chain>> by_kinship;
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
     std::optional<Chain> chain = find_chain(graph, uses, id);
-    if (chain && !(spare_large && is_large(*chain->weights))) {
+    if (chain && !(spare_large && !chain->coded && is_large(*chain->weights))) {
       const Op& op = graph[id].op;
-      const Kinship kinship{graph[id].inputs[0], name_of(op), attributes_of(op), chain->activation,
-                            chain->row_scale};
+      const Kinship kinship{
+          graph[id].inputs[0],
+          std::string(name_of(op)) + form_of(*chain, channel_axes(graph[id]).weight),
+          attributes_of(op), chain->activation, chain->row_scale};
       by_kinship[kinship].push_back(*std::move(chain));
     }
   }
@@ -92,7 +111,7 @@ Value merged_layer(Rewriter& rewriter, const std::vector<Chain>& family) {
   Values biases;
   Sources sources;
   for (const Chain& chain : family) {
-    weights.push_back(builder.constant(chain.weights));
+    weights.push_back(chain.coded ? chain.coded->emit(builder) : builder.constant(chain.weights));
     biases.push_back(chain.bias ? reshape(builder.constant(chain.bias), {chain.width})
                                 : builder.constant(filled(anchor.type.dtype, {chain.width}, {})));
     merge_sources(sources, chain.sources);

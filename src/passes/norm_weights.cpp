@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "core/bands.h"
 #include "core/tensor.h"
 #include "ir/origin.h"
 #include "passes/constants.h"

@@ -96,7 +96,8 @@ class Padding {
     const Dims& shape = node.type.shape;
     if (!std::ranges::all_of(shape, [&](Dim size) { return rises_with(size, symbol_); }))
       return false;
-    if (node.is<Iota, DimValue, Map, Transpose, Slice, Gather, Scatter, Cumulate, Suppress>())
+    if (node.is<Iota, DimValue, Map, Quantize, Dequantize, Transpose, Slice, Gather, Scatter,
+                Cumulate, Suppress>())
       return true;
     if (const auto* read = node.as<ReadSize>()) return rises_with(read->bound, symbol_);
     if (is_control(node.op) || node.inputs.empty()) return false;

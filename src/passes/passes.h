@@ -31,11 +31,24 @@ ir::Graph fold_batch_norms(ir::Graph graph, bool spare_large);
 struct PrecisionPolicy {
   Precision precision = Precision::model;
   std::vector<std::pair<std::string, Precision>> layers;
+  std::vector<LiftedLayer> lifted{};
 };
+
+inline PrecisionPolicy policy_of(const BuildOptions& options) {
+  return {options.precision, options.layer_precisions, options.lifted_layers};
+}
 
 /// Gives each value its storage type. Inputs and outputs keep theirs.
 ir::Graph assign_precision(ir::Graph graph, const PrecisionPolicy& policy,
                            const Reporter& reporter);
+
+/// For each source name, whether the policy gives it a precision of its own.
+std::vector<bool> named_sources(const ir::Graph& graph, const PrecisionPolicy& policy);
+
+/// The further layers to lift, so that no node that is given FP16 holds more than that can.
+/// `magnitudes` has the largest that each node took.
+std::vector<LiftedLayer> find_overflows(const ir::Graph& graph, const PrecisionPolicy& policy,
+                                        const std::vector<double>& magnitudes);
 
 /// Merges convolutions or matrix products that share an input into one wider one, and slices it.
 /// With `spare_large`, layers with large weights stay apart.

@@ -108,7 +108,13 @@ class EmulatedCuda final : public backend::Backend {
  public:
   Device device() const override { return Device::cpu(); }
   std::string fingerprint() const override { return "emulated sm_86"; }
-  kernel::Target target() const override { return {.vector_operands = true, .has_stems = true}; }
+  kernel::Target target() const override {
+    kernel::Target target = cuda::target_of(kHardware);
+    target.tunes_across_ranges = false;
+    // The host's stand-in for mma takes these on any card.
+    target.multiplies_fp8 = true;
+    return target;
+  }
   std::shared_ptr<void> allocate(size_t bytes) override { return allocate_host(bytes); }
   std::shared_ptr<void> allocate_pinned(size_t bytes) override { return allocate_host(bytes); }
   void copy(const TensorView& source, const TensorView& target,

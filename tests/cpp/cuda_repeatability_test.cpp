@@ -13,6 +13,7 @@
 #include "api/access.h"
 #include "backend_harness.h"
 #include "builder/pipeline.h"
+#include "coded_text.h"
 #include "core/tensor.h"
 #include "cuda/backend.h"
 #include "cuda/limits.h"
@@ -129,8 +130,11 @@ struct Case {
   Value (*define)(GraphWriter& g);
   /// Off where the products are there only to run before and after the other kernels.
   bool tries_products = true;
+  /// The graph, if nothing defines it.
+  std::string given{};
 
   std::string text() const {
+    if (define == nullptr) return given;
     GraphWriter g;
     return g.text(define(g));
   }
@@ -201,6 +205,9 @@ const std::vector<Case> kLayers{
      [](GraphWriter& g) {
        return g.node("reduce", {g.layer_norm(g.input({12'544, 40}))}, "kind=sum axes=[0]");
      }},
+    {"int8", nullptr, true, coded_dense("i8", "300", 1040, 192, 5)},
+    {"fp8", nullptr, true, coded_dense("f8e4m3", "300", 1040, 72)},
+    {"packed", nullptr, true, packed_dense("f16", "u4", "3", 4104, 520, 64, true)},
     {"sort", [](GraphWriter& g) { return g.node("top_k", {g.input({3, 5000})}, "count=900"); }},
     {"scattered_sums",
      [](GraphWriter& g) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "backend_harness.h"
+#include "coded_text.h"
 #include "core/fail.h"
 #include "cuda/backend.h"
 #include "cuda/compiler.h"
@@ -85,12 +86,27 @@ const std::vector<Case>& cases() {
       {"volume",
        convolution("2,24,5,8,9", "16,24,3,1,2",
                    "size=[3,1,2] step=[1,2,3] dilation=[1,1,1] before=[1,0,0] after=[1,0,1]")},
+      {"int8_tails", coded_dense("i8", "301", 208, 296, 5)},
+      {"int8_wide_stores", coded_dense("u8", "n", 160, 272), {{"n", 530}}},
+      {"int8_deep", coded_dense("i8", "35", 2192, 80)},
+      {"int8_lopsided",
+       coded_conv("u8", "3,80,17,14", {48, 80, 3, 2},
+                  "size=[3,2] step=[2,1] dilation=[1,2] before=[2,0] after=[0,1]")},
+      {"int8_volume",
+       coded_conv("i8", "2,45,5,8,9", {144, 45, 3, 1, 2},
+                  "size=[3,1,2] step=[1,2,3] dilation=[1,1,1] before=[1,0,0] after=[1,0,1]")},
+      {"fp8_tails", coded_dense("f8e4m3", "301", 208, 296)},
+      {"fp8_deep", coded_conv("f8e4m3", "2,144,7,7", {32, 144, 3, 3},
+                              "size=[3,3] step=[1,1] dilation=[1,1] before=[1,1] after=[1,1]")},
   };
   return all;
 }
 
 kernel::Problem product_of(const ir::Graph& graph) {
-  for (const kernel::Step& step : kernel::lower(graph, {.vector_operands = true}).steps) {
+  for (const kernel::Step& step :
+       kernel::lower(graph,
+                     {.vector_operands = true, .multiplies_int8 = true, .multiplies_fp8 = true})
+           .steps) {
     if (step.problem.product() != nullptr) return step.problem;
   }
   fail<Error>("the graph has no product");

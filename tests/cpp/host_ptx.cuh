@@ -33,6 +33,12 @@ using namespace host_math;
 
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline double __longlong_as_double(i64 bits) { return __builtin_bit_cast(double, bits); }
+inline u32 __byte_perm(u32 low, u32 high, u32 choices) {
+  const u64 bytes = u64{high} << 32 | low;
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> (choices >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+  return result;
+}
 inline float __fmul_rn(float a, float b) { return a * b; }
 // Fibers give way only at barriers, so this is atomic already.
 inline void atomicMax(int* target, int value) { *target = value > *target ? value : *target; }
@@ -118,6 +124,27 @@ u32 round_pair(float first, float second) {
   return round(first) | round(second) << 16;
 }
 
+constexpr bool kConvertsToE4m3 = false;
+
+template <class T>
+u32 saturate_four(float a, float b, float c, float d) {
+  const auto code = [](float x) -> u32 {
+    const float low = is_same<T, i8> ? -128 : 0;
+    return x != x ? 0 : static_cast<int>(rint(__builtin_fminf(fmaxf(x, low), low + 255))) & 0xFF;
+  };
+  return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
+}
+
+u32 mask_and_set(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
+
+u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) {
+    const auto of = [&](u32 pair) { return to_float(f16{static_cast<u16>(pair >> shift)}); };
+    return of(a) * of(b) + of(c);
+  };
+  return round_pair<f16>(half(0), half(16));
+}
+
 void require_shared_chunk(const char* chunk) {
   if (chunk < block.shared || chunk + 16 > block.shared + block.shared_bytes ||
       (chunk - block.shared) % 16)
@@ -142,18 +169,31 @@ void load_matrices(u32 (&r)[4], const char* row) {
   });
 }
 
-// The product of one register of each operand: one TF32 value, or two 16-bit ones.
+template <class T>
+float code_value(u8 code) {
+  if (!is_same<T, e4m3>) return is_same<T, i8> ? static_cast<i8>(code) : code;
+  return to_float(f16{static_cast<u16>((code & 0x80) << 8 | (code & 0x7F) << 7)}) * 256;
+}
+
+// The product of one register of each operand: one TF32 value, two 16-bit ones or four codes.
 template <class T>
 float register_product(u32 a, u32 b) {
   if (is_same<T, f32>) return __uint_as_float(a) * __uint_as_float(b);
+  if (sizeof(T) == 1) {
+    float sum = 0;
+    for (int i = 0; i < 32; i += 8)
+      sum +=
+          code_value<T>(a >> i) * (is_same<T, u8> ? code_value<i8>(b >> i) : code_value<T>(b >> i));
+    return sum;
+  }
   const auto value = [](u16 bits) {
     return is_same<T, f16> ? to_float(f16{bits}) : __uint_as_float(bits << 16);
   };
   return value(a) * value(b) + value(a >> 16) * value(b >> 16);
 }
 
-template <class T>
-void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+template <class T, class Sum>
+void multiply_add(Sum (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   struct Fragments {
     u32 a[4], b[2];
   };
@@ -161,8 +201,8 @@ void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   with_warp(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}}, [&](auto of) {
     for (int i = 0; i < 4; ++i) {
       for (int k = 0; k < 8; ++k) {
-        c[i] += register_product<T>(of(4 * group + k % 4).a[i / 2 + k / 4 * 2],
-                                    of(4 * (pair + i % 2) + k % 4).b[k / 4]);
+        c[i] += (Sum)register_product<T>(of(4 * group + k % 4).a[i / 2 + k / 4 * 2],
+                                         of(4 * (pair + i % 2) + k % 4).b[k / 4]);
       }
     }
   });

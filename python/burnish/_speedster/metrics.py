@@ -44,6 +44,15 @@ def _relative_difference(original: Any, optimized: Any, label: Any) -> float:
     return total / max(math.prod(original.shape), 1)
 
 
+def _relative_error(original: Any, optimized: Any, label: Any) -> float:
+    error = norm = 0.0
+    for a, b, library in _chunks(original, optimized):
+        with np.errstate(invalid="ignore"):
+            error += float((abs(library.where(a == b, 0.0, a - b)) ** 2).sum())
+        norm += float((abs(library.where(library.isinf(a), 0.0, a)) ** 2).sum())
+    return math.sqrt(error / norm) if norm else float(error > 0)
+
+
 def _accuracy_drop(original: Any, optimized: Any, label: Any) -> float | None:
     """None for an output that has no class score for each label."""
     if label is None:
@@ -114,6 +123,7 @@ class Metric:
 
 NUMERIC_PRECISION = Metric("numeric_precision", _relative_difference)
 ACCURACY = Metric("accuracy", _accuracy_drop)
+RELATIVE_ERROR = Metric("relative_error", _relative_error)
 
 
 def _custom(function: Callable[[Any, Any, Any], Any]) -> Metric:
@@ -137,10 +147,10 @@ def _custom(function: Callable[[Any, Any, Any], Any]) -> Metric:
 def resolve(metric: object) -> Metric:
     if callable(metric):
         return _custom(metric)
-    for known in (NUMERIC_PRECISION, ACCURACY):
+    for known in (NUMERIC_PRECISION, ACCURACY, RELATIVE_ERROR):
         if metric is None or metric == known.name:
             return known
     raise InputError(
-        'metric must be "numeric_precision", "accuracy" or a function of (original, optimized, '
-        f"label), not {metric!r}"
+        'metric must be "numeric_precision", "accuracy", "relative_error" or a function of '
+        f"(original, optimized, label), not {metric!r}"
     )

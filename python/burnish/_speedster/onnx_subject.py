@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from burnish import _core
 from burnish._build import build
+from burnish._calibration import PERCENTILE, QUANTIZATIONS, Calibration, add_sample
 from burnish._errors import InputError, OutOfMemoryError
-from burnish._records import ShapeRange
+from burnish._network import native_network
+from burnish._options import native_options
+from burnish._progress import reporting
+from burnish._records import LiftedLayer, ShapeRange
 from burnish._speedster import precisions, tensors
 from burnish._speedster.axes import Axes, Axis
+from burnish._speedster.guard import Measured
 from burnish._speedster.onnx_models import EngineModel, RuntimeModel, feeds
 from burnish._speedster.precisions import Precision
 from burnish._speedster.samples import Sample
@@ -117,9 +123,26 @@ class OnnxSubject:
             shapes=self._shapes,
             **options,
         )
-        if precision is self.precision:
+        if precision is self.precision and "quantize" not in options:
             self.weight_bytes = engine.stats.weight_bytes  # The file's size omits external data.
         return Built(EngineModel(engine), engine.stats.weight_bytes)
+
+    def measure(self, samples: Sequence[Sample], options: Mapping[str, Any]) -> Measured:
+        chosen = dict(options)
+        with reporting(chosen.pop("progress", True)) as report:
+            native = native_options(
+                report, device=self._settings.device, shapes=self._shapes, **chosen
+            )
+            calibrator = _core.Calibrator(native_network(self._path), native, True)
+            for number, sample in enumerate(samples):
+                add_sample(
+                    calibrator, feeds(self.original.input_names, sample.args, sample.kwargs), number
+                )
+            return Measured(
+                Calibration._of(calibrator.ranges("mse", PERCENTILE)),
+                {kind: calibrator.layers(kind) for kind in QUANTIZATIONS},
+                [LiftedLayer(*row) for row in calibrator.overflows()],
+            )
 
     def release_memory(self) -> None:
         """An engine gives its memory back when it dies."""

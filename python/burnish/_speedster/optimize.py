@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from burnish import _arguments as check
+from burnish._calibration import check_use
 from burnish._errors import InputError
 from burnish._frameworks import is_instance
 from burnish._speedster import axes, metrics, records, settings
@@ -89,6 +90,7 @@ def optimize_model(
     batch_size: int = 1,
     ignore_compressors: Sequence[str] | None = None,
     config_file: check.Path | None = None,
+    quantize: str | None = None,
     **options: Any,
 ) -> Any:
     """Returns the fastest form of `model` that passes the metric, and prints what was measured.
@@ -100,8 +102,8 @@ def optimize_model(
         input_data: `((input, ...), label)` pairs, a DataLoader, tokenizer outputs, strings for
             `tokenizer`, or a pipeline's prompts.
         metric_drop_ths: The most that the metric may drop. 0 or None allows no lower precision.
-        metric: "numeric_precision", "accuracy", or a function of (original, optimized, label)
-            that is called for each output tensor.
+        metric: "numeric_precision", "accuracy", "relative_error", or a function of (original,
+            optimized, label) that is called for each output tensor.
         optimization_time: "constrained" skips what is slow to build, and "unconstrained" does not.
         dynamic_info: `{"inputs": [...]}`, with a dict for each input tensor from an axis to a
             name, or to a dict of "name", "min_val", "opt_val" and "max_val".
@@ -109,6 +111,8 @@ def optimize_model(
         store_latencies: Whether to write the results as JSON, or the file to write them to.
         device: "cpu", "gpu", "cuda", "gpu:N" or "cuda:N". The default is a GPU if there is one.
         tokenizer: Encodes strings, `batch_size` at a time, with `tokenizer_args`.
+        quantize: "int8", "fp8", "int8-weights" or "int4-weights", to try that one. Without it,
+            only "unconstrained" tries them.
         **options: `build`'s disabled_libraries, layer_precisions, memory_budget,
             optimization_level, progress, threads, timing_cache, weights and workspace_limit.
     """
@@ -120,7 +124,9 @@ def optimize_model(
         settings.is_constrained(optimization_time),
         settings.device_of(device, home),
         settings.build_options(options),
+        quantize,
     )
+    check_use(quantize, None, "mse")
     notes = settings.notes_on_unused(ignore_compilers, ignore_compressors, config_file)
     if chosen.metric is not asked_metric:
         notes.append(f"With no drop allowed, {chosen.metric.name} stands in for the metric.")

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from burnish._records import LiftedLayer
+
 BURNISH = "Burnish"
 
 
@@ -27,6 +29,7 @@ class Candidate:
     metric_drop: float | None = None
     weight_bytes: int | None = None
     build_seconds: float | None = None
+    lifted_layers: tuple[LiftedLayer, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,15 @@ def as_json(report: OptimizationReport) -> dict[str, Any]:
 
 
 def from_json(data: dict[str, Any]) -> OptimizationReport:
+    def candidate(row: dict[str, Any]) -> Candidate:
+        lifted = tuple(LiftedLayer(*layer) for layer in row.get("lifted_layers", ()))
+        return Candidate(**{**row, "lifted_layers": lifted})
+
     def comparison(entry: dict[str, Any]) -> Comparison:
         parts = {
-            "original": Candidate(**entry["original"]),
-            "chosen": Candidate(**entry["chosen"]),
-            "candidates": tuple(Candidate(**row) for row in entry["candidates"]),
+            "original": candidate(entry["original"]),
+            "chosen": candidate(entry["chosen"]),
+            "candidates": tuple(map(candidate, entry["candidates"])),
             "notes": tuple(entry["notes"]),
         }
         return Comparison(**{**entry, **parts})
@@ -158,6 +165,21 @@ def _candidates(network: Comparison) -> str:
     return _table(rows)
 
 
+def _lifted(network: Comparison) -> str:
+    rows = [
+        (
+            row.technique,
+            layer.name,
+            "its own type" if layer.precision == "model" else layer.precision,
+            layer.reason,
+        )
+        for row in network.candidates
+        if row.status == "passed"
+        for layer in row.lifted_layers
+    ]
+    return _table([("Candidate", "Lifted layer", "To", "Reason"), *rows]) if rows else ""
+
+
 def _notes(notes: Sequence[str]) -> str:
     return "\n".join(f"Note: {note}" for note in notes)
 
@@ -168,5 +190,11 @@ def _section(network: Comparison, report: OptimizationReport) -> str:
         f"{network.name} on {report.device}: {report.metric} on {count} "
         f"sample{'s' * (count != 1)}, with metric_drop_ths={report.threshold:g}"
     )
-    parts = [title, _before_and_after(network), _candidates(network), _notes(network.notes)]
+    parts = [
+        title,
+        _before_and_after(network),
+        _candidates(network),
+        _lifted(network),
+        _notes(network.notes),
+    ]
     return "\n\n".join(filter(None, parts))

@@ -7,15 +7,18 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
+from burnish._calibration import QUANTIZATIONS
 from burnish._errors import Error, InputError, OutOfMemoryError
 from burnish._frameworks import is_instance
+from burnish._records import LiftedLayer
 from burnish._speedster import precisions, timing
-from burnish._speedster.metrics import NUMERIC_PRECISION, WrongResultError
+from burnish._speedster.guard import Guard, Measured, halves
+from burnish._speedster.metrics import NUMERIC_PRECISION, Metric, WrongResultError
 from burnish._speedster.precisions import Precision
 from burnish._speedster.report import BURNISH, Candidate, Comparison
 from burnish._speedster.samples import ENOUGH_TO_CHECK, Sample, Samples
@@ -65,6 +68,9 @@ class Subject(Protocol):
 
     def build(self, precision: Precision, options: Mapping[str, Any]) -> Built: ...
 
+    def measure(self, samples: Sequence[Sample], options: Mapping[str, Any]) -> Measured:
+        """Calibrates on the samples, and watches for values that FP16 cannot hold."""
+
     def release_memory(self) -> None:
         """Gives the device whatever the framework has cached."""
 
@@ -75,6 +81,12 @@ class _Recipe:
     precision: Precision
     options: Mapping[str, Any]
     slow_to_build: bool = False
+    # The samples to check it on, if it has been fitted to some of the others.
+    held_out: Sequence[Sample] | None = None
+
+    @property
+    def lifted_layers(self) -> tuple[LiftedLayer, ...]:
+        return tuple(self.options.get("lifted_layers", ()))
 
 
 class _StoppedError(Exception):
@@ -120,6 +132,8 @@ class _Search:
         self._tried: list[tuple[_Recipe, Candidate]] = []
         self._held: tuple[_Recipe, Built] | None = None
         self._lacked_memory = False
+        self._halves = halves(samples)
+        self._guard: Guard | None = None
 
     def _run_original(self, sample: Sample) -> Any:
         try:
@@ -148,7 +162,8 @@ class _Search:
         return self._latency(subject.original)
 
     def _why_skipped(self, recipe: _Recipe) -> str | None:
-        if recipe.precision is not self._subject.precision and self._settings.threshold == 0:
+        lowers = recipe.precision is not self._subject.precision or "quantize" in recipe.options
+        if lowers and self._settings.threshold == 0:
             return "a metric_drop_ths of 0 allows no lower precision"
         if recipe.precision.needs_gpu and self._settings.device == "cpu":
             return "only a GPU has it"
@@ -163,39 +178,47 @@ class _Search:
             gc.collect()
         self._subject.release_memory()
 
-    def _judged(self, row: Candidate, precision: Precision, drop: float) -> Candidate:
-        threshold = self._settings.threshold
+    def _judged(self, row: Candidate, recipe: _Recipe, drop: float) -> Candidate:
+        precision, threshold = recipe.precision, self._settings.threshold
         row = replace(row, metric_drop=drop if math.isfinite(drop) else None)
         if drop <= threshold:
             return row
-        unchanged = precision is self._subject.precision
+        unchanged = precision is self._subject.precision and "quantize" not in recipe.options
         if unchanged and self._settings.metric is NUMERIC_PRECISION and drop <= precision.rounding:
             rounding = f"within the rounding of the model's own precision ({precision.rounding:g})"
             return replace(row, reason="; ".join(filter(None, [rounding, row.reason])))
         reason = f"the metric drop of {drop:.3g} is over {threshold:g}"
         return replace(row, status="rejected", reason=reason)
 
-    def _drop(self, model: Model) -> float:
+    def _score(self, model: Model, metric: Metric, sample: Sample) -> float:
         """Each reference is computed again, so that only one sample's outputs are ever held."""
+        result = self._subject.bind(model, sample)()
+        try:
+            return metric.of_sample(self._run_original(sample), result, sample.label)
+        except InputError as error:
+            raise _StoppedError from error
+
+    def _drop(self, model: Model, held_out: Sequence[Sample] | None) -> float:
         scores: list[float] = []
-        deadline = time.perf_counter() + (
-            _CHECK_SECONDS if self._settings.constrained else math.inf
-        )
-        for sample in self._checked:
+        is_limited = self._settings.constrained and held_out is None
+        deadline = time.perf_counter() + (_CHECK_SECONDS if is_limited else math.inf)
+        for sample in held_out or self._checked:
             if len(scores) >= ENOUGH_TO_CHECK and time.perf_counter() > deadline:
                 self._checked = self._checked[: len(scores)]
                 break
-            result = self._subject.bind(model, sample)()
-            try:
-                reference = self._run_original(sample)
-                scores.append(self._settings.metric.of_sample(reference, result, sample.label))
-            except InputError as error:
-                raise _StoppedError from error
-            del reference, result
+            scores.append(self._score(model, self._settings.metric, sample))
         return sum(scores) / len(scores)
 
+    def _failed(self, row: Candidate, error: Exception) -> Candidate:
+        if isinstance(error, _StoppedError):
+            raise error
+        _log.debug("%s did not pass", row.technique, exc_info=True)
+        self._lacked_memory |= _is_out_of_memory(error)
+        status = "rejected" if isinstance(error, WrongResultError) else "failed"
+        return replace(row, status=status, reason=reason_of(error))
+
     def _evaluate(self, recipe: _Recipe) -> Candidate:
-        row = Candidate(BURNISH, recipe.name, "passed")
+        row = Candidate(BURNISH, recipe.name, "passed", lifted_layers=recipe.lifted_layers)
         start = time.perf_counter()
         try:
             built = self._subject.build(recipe.precision, recipe.options)
@@ -204,14 +227,9 @@ class _Search:
                 row, reason=built.remark, weight_bytes=built.weight_bytes, build_seconds=seconds
             )
             row = replace(row, latency=self._latency(built.model))
-            row = self._judged(row, recipe.precision, self._drop(built.model))
-        except _StoppedError:
-            raise
+            row = self._judged(row, recipe, self._drop(built.model, recipe.held_out))
         except Exception as error:
-            _log.debug("%s did not pass", recipe.name, exc_info=True)
-            self._lacked_memory |= _is_out_of_memory(error)
-            status = "rejected" if isinstance(error, WrongResultError) else "failed"
-            return replace(row, status=status, reason=reason_of(error))
+            return self._failed(row, error)
         if row.status == "passed":
             self._held = recipe, built
         return row
@@ -224,6 +242,85 @@ class _Search:
             _log.info("%s: trying %s", self._subject.name, recipe.name)
             row = self._evaluate(recipe)
         self._tried.append((recipe, row))
+
+    def _guarded(self, options: Mapping[str, Any]) -> Guard:
+        if self._guard is None:
+            self._free()
+            fitted, held_out = self._halves
+            measured = self._subject.measure(fitted, options)
+            self._guard = Guard(
+                measured, fitted, held_out, self._settings.metric, self._settings.threshold
+            )
+        return self._guard
+
+    def _mend_overflow(self) -> None:
+        """Tries a rejected FP16 again, with the layers that overflow it in FP32."""
+        for recipe, row in list(self._tried):
+            if recipe.precision is not precisions.FP16 or row.status != "rejected":
+                continue
+            try:
+                guard = self._guarded(recipe.options)
+            except (Error, WrongResultError):
+                _log.debug("the search for overflows failed", exc_info=True)
+                return
+            if overflows := guard.measured.overflows:
+                options = {**recipe.options, "lifted_layers": overflows}
+                self._try(
+                    _Recipe(
+                        "fp16, overflows lifted", recipe.precision, options, held_out=guard.held_out
+                    )
+                )
+
+    def _with_fewest_lifts(self, recipe: _Recipe) -> _Recipe | Candidate:
+        subject, quantize = self._subject, recipe.options["quantize"]
+        guard = self._guarded(
+            {k: v for k, v in recipe.options.items() if k in self._settings.build}
+        )
+        if not guard.measured.layers[quantize]:
+            return Candidate(
+                BURNISH, recipe.name, "skipped", "it applies to no layer of this model"
+            )
+
+        def score(options: Mapping[str, Any], metric: Metric, samples: Sequence[Sample]) -> float:
+            untuned = {**recipe.options, **options, "optimization_level": 0}
+            model = subject.build(recipe.precision, untuned).model
+            return statistics.fmean(self._score(model, metric, sample) for sample in samples)
+
+        self._free()
+        own = recipe.precision is subject.precision
+        lifted = guard.lifts(
+            quantize, "model" if own else recipe.precision.name, recipe.lifted_layers, score
+        )
+        if lifted is None:
+            return Candidate(
+                BURNISH, recipe.name, "rejected", "no choice of layers to lift meets the limit"
+            )
+        options = {**recipe.options, **guard.options(quantize, lifted)}
+        return replace(recipe, options=options, held_out=guard.held_out)
+
+    def _try_quantized(self, options: Mapping[str, Any]) -> None:
+        """The layers that are not quantized get the narrowest precision that has passed."""
+        asked, on_gpu = self._settings.quantize, self._settings.device != "cpu"
+        passed = [recipe for recipe, row in self._tried if row.status == "passed" and on_gpu]
+        base = passed[-1] if passed else _Recipe("", self._subject.precision, options)
+        for quantize in [asked] if asked else QUANTIZATIONS if on_gpu else ["int8"]:
+            recipe = _Recipe(
+                quantize, base.precision, {**base.options, "quantize": quantize}, not asked
+            )
+            found: _Recipe | Candidate = recipe
+            try:
+                found = recipe if self._why_skipped(recipe) else self._with_fewest_lifts(recipe)
+            except Exception as error:
+                found = self._failed(Candidate(BURNISH, recipe.name, "failed"), error)
+            if isinstance(found, Candidate):
+                self._tried.append((recipe, found))
+            else:
+                self._try(found)
+        rows = [row for recipe, row in self._tried if "quantize" in recipe.options]
+        if (statuses := {row.status for row in rows}) >= {"rejected"} and "passed" not in statuses:
+            self._notes.append(
+                "No quantized candidate meets the limit, so the result is unquantized."
+            )
 
     def _fastest(self) -> tuple[_Recipe, Candidate] | None:
         passed = [pair for pair in self._tried if pair[1].status == "passed"]
@@ -254,11 +351,13 @@ class _Search:
         latency = self._measure_original()
         for recipe in recipes:
             self._try(recipe)
+        self._mend_overflow()
+        self._try_quantized(options)
         best = self._fastest()
         if best and "optimization_level" not in options:
-            thorough = {**options, "optimization_level": _THOROUGH_LEVEL}
+            thorough = {**best[0].options, "optimization_level": _THOROUGH_LEVEL}
             name = f"{best[0].name}, level {_THOROUGH_LEVEL} tuning"
-            self._try(_Recipe(name, best[0].precision, thorough, slow_to_build=True))
+            self._try(replace(best[0], name=name, options=thorough, slow_to_build=True))
             best = self._fastest()
 
         original = chosen = Candidate(
@@ -288,7 +387,7 @@ class _Search:
             chosen,
             tuple(row for _, row in self._tried),
             round(statistics.fmean(sample.batch_size for sample in self._timed)),
-            len(self._checked),
+            len(best[0].held_out if model and best and best[0].held_out else self._checked),
             (*subject.notes, *self._notes),
         )
 

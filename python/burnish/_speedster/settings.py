@@ -36,7 +36,7 @@ BUILD_OPTIONS = (
 _SPEEDSTER_KEYWORDS = (
     "batch_size", "config_file", "device", "dynamic_info", "ignore_compilers", "ignore_compressors",
     "metric", "metric_drop_ths", "optimization_time", "store_latencies", "tokenizer",
-    "tokenizer_args",
+    "tokenizer_args", "quantize",
 )  # fmt: skip
 
 
@@ -49,6 +49,7 @@ class Settings:
     constrained: bool
     device: str
     build: Mapping[str, Any]
+    quantize: str | None = None
 
 
 def threshold_of(value: Any) -> float:

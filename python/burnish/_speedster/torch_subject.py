@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from burnish._errors import InputError, UnsupportedError
 from burnish._progress import reporting
 from burnish._speedster import precisions
+from burnish._speedster.guard import Measured
 from burnish._speedster.placement import free_bytes, sample_on, twin_on
 from burnish._speedster.precisions import Precision
 from burnish._speedster.report import size_text
@@ -22,6 +23,7 @@ from burnish._speedster.search import Built, Model
 from burnish._speedster.settings import Settings
 from burnish._torch.options import CompileOptions
 from burnish._torch.originals import tensors_of
+from burnish._torch.recorder import Recorder
 from burnish._torch.report import describe
 
 Builder = Callable[[CompileOptions], Any]
@@ -185,6 +187,14 @@ class TorchSubject:
             )
         self.notes += [note for note in compiled.report.notes if note not in self.notes]
         return _described(compiled)
+
+    def measure(self, samples: Sequence[Sample], options: Mapping[str, Any]) -> Measured:
+        recorder = Recorder(watches_overflow=True)
+        recording = self.build(self.precision, {**options, "calibration": recorder}).model
+        for sample in samples:
+            self.bind(recording, sample)()
+        recorded = recorder.finish()
+        return Measured(recorded, recorded.layers, recorded.overflows)
 
     def release_memory(self) -> None:
         if self._device.type == "cuda":

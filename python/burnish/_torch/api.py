@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from burnish import logging as verbosity
+from burnish._calibration import known_ranges
 from burnish._dynamo_backend import backend
 from burnish._errors import InputError
 from burnish._frameworks import is_instance
 from burnish._torch.compiler import compile_module
 from burnish._torch.keywords import resolve_options
+from burnish._torch.options import CompileOptions
+from burnish._torch.recorder import Recorder
 from burnish._torch.signature import declared_signature
 
 _EXAMPLES = ("inputs", "arg_inputs", "kwarg_inputs", "dynamic_shapes", "debug")
@@ -59,8 +65,9 @@ def compile(  # noqa: A001
         kwarg_inputs: Keyword arguments to go with positional ones.
         dynamic_shapes: Which axes vary, as for `torch.export.export`.
         debug: Whether to log each step, and the report, to standard error.
-        options: `device`, `precision`, `layer_precisions`, `shapes`, `weights` and the others of
-            `burnish.build`; `min_block_size`, `torch_executed_ops`, `torch_executed_modules`,
+        options: `device`, `precision`, `layer_precisions`, `shapes`, `quantize` and the others of
+            `burnish.build`, where each sample of `calibration` has the form of the example;
+            `min_block_size`, `torch_executed_ops`, `torch_executed_modules`,
             `require_full_compilation` and `dryrun`; and Torch-TensorRT's spellings.
     """
     if isinstance(example_inputs, str) and "inputs" in options:  # Torch-TensorRT's second is `ir`.
@@ -76,7 +83,35 @@ def compile(  # noqa: A001
     kwargs |= kwarg_inputs or {}
     with verbosity.debug() if debug else contextlib.nullcontext():
         resolved = resolve_options(options, _EXAMPLES)
-        return _compiler_for(module)(module, args, kwargs, resolved, dynamic_shapes)
+
+        def compiled(options: CompileOptions) -> Any:
+            return _compiler_for(module)(module, args, kwargs, options, dynamic_shapes)
+
+        if known_ranges(resolved.calibration) is None and not resolved.dryrun:
+            recorder = Recorder()
+            _feed(
+                compiled(replace(resolved, calibration=recorder)),
+                module,
+                resolved.calibration,
+                len(args),
+            )
+            resolved = replace(resolved, calibration=recorder.finish(resolved.calibration_method))
+        return compiled(resolved)
+
+
+def _feed(recording: Any, module: Any, samples: Any, positional: int) -> None:
+    """A sample has the form of the example. Further arguments, such as labels, are dropped."""
+    if isinstance(samples, str | os.PathLike) or not isinstance(samples, Iterable):
+        raise InputError(f"calibration is {samples!r}; give an iterable of inputs like the example")
+    lone = isinstance(samples, Mapping | torch.Tensor)
+    with torch.no_grad():
+        for number, sample in enumerate([samples] if lone else samples):
+            args, kwargs = _example_call(module, sample)
+            try:
+                recording(*args[: positional or None], **kwargs)
+            except InputError as error:
+                reason = re.sub(r"^sample \d+: ", "", str(error))
+                raise InputError(f"sample {number}: {reason}") from None
 
 
 def _compiler_for(module: Any) -> Any:

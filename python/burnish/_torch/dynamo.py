@@ -14,6 +14,7 @@ import torch
 from torch import fx, nn
 
 from burnish import logging as verbosity
+from burnish._calibration import known_ranges
 from burnish._errors import InputError
 from burnish._progress import reporting
 from burnish._torch.assemble import announce, assemble
@@ -145,6 +146,8 @@ class CompiledGraph:
         self._options = resolve_options({k: v for k, v in keywords.items() if k != "debug"})
         if self._options.shapes is not None:
             raise InputError("torch.compile decides the shapes; use dynamic= or mark_dynamic")
+        if known_ranges(self._options.calibration) is None:
+            raise InputError("torch.compile cannot run calibration samples; use burnish.compile")
         self._graph = graph
         self._roles = _roles_of(graph, examples)
         self._instances: dict[tuple[int, ...], _Instance] = {}

@@ -15,12 +15,21 @@ from burnish._build import build
 from burnish._engine import Engine
 from burnish._errors import InputError, UnsupportedError
 from burnish._network import Network
+from burnish._options import native_options
+from burnish._progress import reporting
 from burnish._torch import aten
 from burnish._torch.blueprint import Blueprint, convert
 from burnish._torch.launcher import Launcher
 from burnish._torch.options import CompileOptions
+from burnish._torch.recorder import Recorded, Recorder, identity_of
 from burnish._torch.sizes import Sizes, range_of
 from burnish._torch.split import Segment
+
+_SHARED_OPTIONS = (
+    "device", "precision", "layer_precisions", "shapes", "threads", "optimization_level",
+    "workspace_limit", "timing_cache", "disabled_libraries", "weights", "memory_budget",
+    "lifted_layers",
+)  # fmt: skip
 
 
 class RefusedError(Exception):
@@ -97,12 +106,13 @@ def build_launcher(
             profiles.append(ranges)
     patterns = _layer_precisions(segment, options)
     constants = {name: weights[name] for name in segment.constants}
+    options = _for_segment(replace(options, shapes=profiles), segment, constants)
     _release_cached_memory(str(options.device))
     while True:
         try:
             network, blueprint = convert(segment.graph, constants)
-            engine = _build(
-                network, segment, replace(options, shapes=profiles, layer_precisions=patterns)
+            launcher = _launcher(
+                network, segment, constants, replace(options, layer_precisions=patterns)
             )
         except InputError as error:
             # A module such as Dropout has nodes in the graph, and none in the network.
@@ -114,25 +124,48 @@ def build_launcher(
             else:
                 raise
         else:
-            return Launcher(engine, list(segment.inputs)), blueprint
+            return launcher, blueprint
 
 
-def _build(network: Network, segment: Segment, options: CompileOptions) -> Engine:
-    return build(
-        network,
-        device=str(options.device),
-        precision=options.precision,
-        layer_precisions=options.layer_precisions,
-        shapes=options.shapes,
-        threads=options.threads,
-        optimization_level=options.optimization_level,
-        workspace_limit=options.workspace_limit,
-        timing_cache=options.timing_cache,
-        disabled_libraries=options.disabled_libraries,
-        progress=options.progress,
-        weights=options.weights,
-        memory_budget=options.memory_budget,
-        in_place_outputs={f"output{i}": name for i, name in segment.in_place.items()},
+def _for_segment(
+    options: CompileOptions, segment: Segment, constants: Mapping[str, torch.Tensor]
+) -> CompileOptions:
+    """Keeps the lifted layers and the ranges that are this segment's."""
+    nodes = dict.fromkeys(map(aten.node_name, _computing(segment.graph)))
+    options = replace(options, lifted_layers=[x for x in options.lifted_layers if x.name in nodes])
+    if not isinstance(options.calibration, Recorded):
+        return options
+    ranges = options.calibration.ranges_for(identity_of(segment, constants), nodes)
+    return replace(
+        options, calibration=ranges, quantize=None if ranges is None else options.quantize
+    )
+
+
+def _launcher(
+    network: Network,
+    segment: Segment,
+    constants: Mapping[str, torch.Tensor],
+    options: CompileOptions,
+) -> Launcher:
+    shared = {name: getattr(options, name) for name in _SHARED_OPTIONS}
+    shared["in_place_outputs"] = {f"output{i}": name for i, name in segment.in_place.items()}
+    if not isinstance(recorder := options.calibration, Recorder):
+        engine = build(
+            network,
+            quantize=options.quantize,
+            calibration=options.calibration,
+            progress=options.progress,
+            **shared,
+        )
+        return Launcher(engine, list(segment.inputs))
+    # In a lower precision, an overflow here would reach the samples of the engines that follow.
+    engine = build(
+        network, progress=options.progress, **shared | {"precision": None, "optimization_level": 0}
+    )
+    with reporting(False) as report:
+        native = native_options(report, **shared)
+    return recorder.launcher(
+        identity_of(segment, constants), engine, segment, network._native, native
     )
 
 

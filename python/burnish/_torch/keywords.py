@@ -13,7 +13,9 @@ from typing import Any
 import torch
 
 from burnish import _arguments as check
+from burnish._calibration import NEED_RANGES, check_use
 from burnish._errors import InputError, UnsupportedError
+from burnish._options import lifted
 from burnish._torch.inputs import torch_dtype
 from burnish._torch.options import CompileOptions, resolve_device
 
@@ -51,7 +53,7 @@ _NOTED = {
     for name in names.split()
 }
 _REFUSED = {
-    "calibrator": "Burnish does not calibrate; pass a module that is already quantized",
+    "calibrator": 'pass the samples themselves, as quantize="int8", calibration=samples',
     **dict.fromkeys(
         ["io_formats", "padded_outputs", "in_place_outputs"],
         "a compiled module is called as the original is; it is an option of burnish.build",
@@ -66,9 +68,26 @@ def _several(value: Any) -> list[Any]:
 
 def _precision(enabled: Any) -> str | None:
     dtypes = set(map(torch_dtype, _several(enabled)))
-    if narrow := [dtype for dtype in dtypes if dtype.itemsize == 1]:
-        _log.warning("enabled_precisions has %s, which Burnish does not calibrate for", narrow[0])
     return "fp16" if torch.float16 in dtypes else "bf16" if torch.bfloat16 in dtypes else None
+
+
+def _set_quantization(options: dict[str, Any], enabled: Any) -> None:
+    narrow = [dtype for dtype in map(torch_dtype, _several(enabled)) if dtype.itemsize == 1]
+    if narrow and "quantize" not in options:
+        if "calibration" in options:
+            options["quantize"] = "fp8" if narrow[0].is_floating_point else "int8"
+        else:
+            _log.warning(
+                "enabled_precisions has %s, which needs samples as calibration=", narrow[0]
+            )
+    quantize, calibration = options.get("quantize"), options.get("calibration")
+    check_use(quantize, calibration, options.get("calibration_method", "mse"))
+    if quantize in NEED_RANGES and calibration is None:
+        raise InputError(
+            f'quantize="{quantize}" needs the range of each layer\'s input; give samples like the '
+            "example as calibration=; int8-weights and int4-weights need none"
+        )
+    options["lifted_layers"] = lifted(options.get("lifted_layers", ()))
 
 
 def _operator_name(given: Any) -> str:
@@ -132,6 +151,7 @@ def resolve_options(keywords: Mapping[str, Any], also_known: Iterable[str] = ())
         _make_folder_for(given["timing_cache_path"])
     if precision := _precision(given.get("enabled_precisions")):
         _set(options, "precision", precision, "enabled_precisions")
+    _set_quantization(options, given.get("enabled_precisions"))
     if "disable_tf32" in given and not given["disable_tf32"]:
         options.setdefault("precision", "tf32")
     if "device" in options:

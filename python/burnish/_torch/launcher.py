@@ -16,6 +16,9 @@ from burnish._torch_call import torch_call
 class Launcher:
     """`Engine.run` for tensors that are known to have the engine's types and device."""
 
+    # Whether a module may use `call` in place of `launch`.
+    has_shortcut = True
+
     def __init__(self, engine: Engine, inputs: Sequence[str]) -> None:
         self.engine = engine
         self.inputs = tuple(inputs)

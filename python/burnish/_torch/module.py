@@ -188,7 +188,7 @@ class CompiledModule(nn.Module):
     def _new_shortcut(self, plan: Plan, leaves: list[torch.Tensor]) -> Shortcut | None:
         """For a module that is nothing but an engine, one native call checks and runs it all."""
         plain = self._build.signature.takes_leaves and plan.output is LEAF and not plan.written
-        if not plain or plan.sole_launcher is None:
+        if not plain or plan.sole_launcher is None or not plan.sole_launcher.has_shortcut:
             return None
         return plan.sole_launcher.call.at_shapes([x.shape for x in leaves]).attempt
 

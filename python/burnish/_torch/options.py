@@ -11,11 +11,12 @@ import torch
 from burnish._arguments import Path, Ranges
 from burnish._errors import DeviceError, InputError
 from burnish._progress import Progress
+from burnish._records import LiftedLayer
 
 
 @dataclass(frozen=True)
 class CompileOptions:
-    """The fields up to `memory_budget` are those of `burnish.build`. The others partition."""
+    """The fields up to `lifted_layers` are those of `burnish.build`. The others partition."""
 
     device: str | None = None
     precision: str | None = None
@@ -29,6 +30,10 @@ class CompileOptions:
     progress: Progress = True
     weights: str = "auto"
     memory_budget: int = 0
+    quantize: str | None = None
+    calibration: Any = None
+    calibration_method: str = "mse"
+    lifted_layers: Sequence[LiftedLayer] = ()
     min_block_size: int = 1
     torch_executed_ops: Sequence[str] = ()
     torch_executed_modules: Sequence[str] = ()

@@ -2,69 +2,18 @@
 // tile shape, the geometry and the epilogue.
 #pragma once
 
+#include "product_finish.cuh"
 #include "product_math.cuh"
-
-// A stride of 8 modulo 32 floats spreads a warp's sums over the banks.
-constexpr int kSumPadding = 8;
-
-// Runs the epilogue on the sums in shared memory. With a split depth, each block of the cluster
-// adds up and finishes its own share of the tile, always in the same order.
-template <class P, class Params, class Index>
-INLINE void finish_tile(const Params& p, const float* sums, Index batch, Index first_row,
-                        Index first_column) {
-  constexpr int kGroups = kResultColumns<P> / P::kWidth;
-  constexpr int kShare = P::kTileRows * kGroups / P::kSplit;
-  constexpr int kTrips = (kShare + P::kThreads - 1) / P::kThreads;
-  // Several results are finished before any is stored, so that their loads overlap.
-  constexpr int kTogether = kTrips < 4 ? kTrips : 4;
-  const auto g = P::geometry(p);
-  const Index groups = g.columns / P::kWidth;
-  _Pragma("unroll 1") for (int first = 0; first < kTrips; first += kTogether) {
-    typename P::Result results[kTogether][P::kWidth];
-    Index rows[kTogether], columns[kTogether];
-    bool inside[kTogether];
-    UNROLL for (int i = 0; i < kTogether; ++i) {
-      const int local = (first + i) * P::kThreads + threadIdx.x;
-      const int item = blockIdx.x % P::kSplit * kShare + local % kShare;
-      const float* source =
-          sums + item / kGroups * (P::kTileColumns + kSumPadding) + item % kGroups * P::kWidth;
-      float total[P::kAccumulators * P::kWidth];
-      UNROLL for (int which = 0; which < P::kAccumulators; ++which) {
-        const float* own = source + which * kResultColumns<P>;
-        UNROLL for (int block = 0; block < P::kSplit; ++block) {
-          float part[P::kWidth];
-          if constexpr (P::kSplit == 1) {
-            load_packet(part, own);
-          } else {
-            load_packet(part, in_block(own, block));
-          }
-          UNROLL for (int e = 0; e < P::kWidth; ++e) {
-            float& sum = total[which * P::kWidth + e];
-            sum = block == 0 ? part[e] : sum + part[e];
-          }
-        }
-      }
-      rows[i] = first_row + item / kGroups;
-      columns[i] = first_column / P::kWidth + item % kGroups;
-      inside[i] = local < kShare && rows[i] < g.rows && columns[i] < groups;
-      P::finish(p, batch, fn_min<Index>(rows[i], g.rows - 1), fn_min<Index>(columns[i], groups - 1),
-                total, results[i]);
-    }
-    UNROLL for (int i = 0; i < kTogether; ++i) {
-      if (inside[i]) P::store(p, batch, rows[i], columns[i], results[i]);
-    }
-  }
-}
 
 template <class P, class Params>
 INLINE void product(const Params& p) {
   using T = typename P::Element;
+  using Sum = typename P::Sum;
   using Index = typename P::Index;
   constexpr int kWarpRows = P::kTileRows / P::kWarpsDown;
   constexpr int kWarpColumns = P::kTileColumns / (P::kThreads / 32 / P::kWarpsDown);
   constexpr int kABytes = P::kTileRows * kLineBytes;
   constexpr int kStageBytes = kABytes + P::kTileColumns * kLineBytes;
-  constexpr int kLineElements = kLineBytes / sizeof(T);
 
   // Blocks go through a band of tiles column by column, so both operands come from L2.
   const auto g = P::geometry(p);
@@ -80,7 +29,7 @@ INLINE void product(const Params& p) {
 
   // Steps past the end of the depth load zeros, so every block of a cluster can take as many.
   const Index steps =
-      ((g.depth * g.taps + kLineElements - 1) / kLineElements + P::kSplit - 1) / P::kSplit;
+      ((g.depth * g.taps + kLineElements<P> - 1) / kLineElements<P> + P::kSplit - 1) / P::kSplit;
   const Index first_step = blockIdx.x % P::kSplit * steps;
 
   char* const shared = shared_memory();
@@ -104,7 +53,7 @@ INLINE void product(const Params& p) {
   const int warp = threadIdx.x / 32;
   const int warp_row = warp % P::kWarpsDown * kWarpRows;
   const int warp_column = warp / P::kWarpsDown * kWarpColumns;
-  float sums[kWarpRows / 16][kWarpColumns / 8][4] = {};
+  Sum sums[kWarpRows / 16][kWarpColumns / 8][4] = {};
   int stage = 0;
   _Pragma("unroll 1") for (Index step = 0; step < steps; ++step) {
     // After the barrier this stage is full, and the one before it is free to be refilled.
@@ -131,11 +80,11 @@ INLINE void product(const Params& p) {
 
   // The sums pass through shared memory, so that the epilogue reads and writes whole vectors.
   __syncthreads();
-  float* const staged = reinterpret_cast<float*>(shared);
+  Sum* const staged = reinterpret_cast<Sum*>(shared);
   const int lane = threadIdx.x % 32;
   UNROLL for (int i = 0; i < kWarpRows / 8; ++i) {
     UNROLL for (int j = 0; j < kWarpColumns / 8; ++j) {
-      const float pair[2] = {sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]};
+      const Sum pair[2] = {sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]};
       store_packet(staged + (warp_row + 8 * i + lane / 4) * (P::kTileColumns + kSumPadding) +
                        warp_column + 8 * j + lane % 4 * 2,
                    pair);

@@ -35,8 +35,8 @@ INLINE void load_fragments(u32 (&fragments)[4], const char* line) {
   }
 }
 
-template <class T, int kM, int kN>
-INLINE void multiply_with_mma(float (&sums)[kM][kN][4], const char* a, const char* b) {
+template <class T, class Sum, int kM, int kN>
+INLINE void multiply_with_mma(Sum (&sums)[kM][kN][4], const char* a, const char* b) {
   const int lane = threadIdx.x % 32;
   UNROLL for (int chunk = 0; chunk < 8; chunk += 2) {
     u32 rows[kM][4];
@@ -66,24 +66,30 @@ INLINE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" :
 
 // P::wgmma is generated, since the instruction names each of its sums.
 template <class P, int kN>
-INLINE void start_wgmma(float (&sums)[kN][4], const char* a, const char* b) {
+INLINE void start_wgmma(typename P::Sum (&sums)[kN][4], const char* a, const char* b) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int chunk = 0; chunk < 8; chunk += 2) P::wgmma(
       sums, describe_tile(shared_address(a)) + chunk, describe_tile(shared_address(b)) + chunk);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-template <int kN>
-INLINE void finish_wgmma(float (&sums)[kN][4]) {
+template <class Sum, int kN>
+INLINE void finish_wgmma(Sum (&sums)[kN][4]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   // The compiler must not read the sums before the wait.
-  UNROLL for (int i = 0; i < 4 * kN; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+  UNROLL for (int i = 0; i < 4 * kN; ++i) {
+    if constexpr (is_same<Sum, f32>) {
+      asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+    } else {
+      asm volatile("" : "+r"(sums[i / 4][i % 4])::"memory");
+    }
+  }
 }
 
 #else
 
 INLINE void publish_to_wgmma() {}
 template <class P, int kN>
-INLINE void start_wgmma(float (&sums)[kN][4], const char* a, const char* b);
+INLINE void start_wgmma(typename P::Sum (&sums)[kN][4], const char* a, const char* b);
 
 #endif

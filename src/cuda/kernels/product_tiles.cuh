@@ -8,6 +8,8 @@
 #include "scalar.cuh"
 
 constexpr int kLineBytes = 128;
+template <class P>
+constexpr int kLineElements = kLineBytes / sizeof(typename P::Element);
 
 INLINE int chunk_offset(int line, int chunk) {
   return line * kLineBytes + ((chunk ^ (line & 7)) << 4);

@@ -8,9 +8,9 @@
 #include "product_math.cuh"
 #include "product_tma_finish.cuh"
 
-// Each slice is 16 elements of depth.
+// Each slice is 32 bytes of depth.
 template <class P, int kSlices, int kBlocks, int kN>
-INLINE void start_step(float (&sums)[kBlocks][kN][4], u32 a, u32 b) {
+INLINE void start_step(typename P::Sum (&sums)[kBlocks][kN][4], u32 a, u32 b) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int slice = 0; slice < kSlices; ++slice) {
     UNROLL for (int block = 0; block < kBlocks; ++block) {
@@ -45,7 +45,7 @@ INLINE void multiply(const Params& p, int group) {
   u32 turn = group ^ 1;
   _Pragma("unroll 1") for (int tile = first_tile; tile < tiles.count;
                            tile += kTurns * tiles.stride(), turn ^= 1) {
-    float sums[kGroupRows / 64][P::kTileColumns / 8][4] = {};
+    typename P::Sum sums[kGroupRows / 64][P::kTileColumns / 8][4] = {};
     prefetch_epilogue<P>(p, tiles.place(tile), tile == first_tile);
     if (tile == first_tile) p.manner.wait_for_operands();
     // Without taking turns, a warpgroup would mistake an earlier lap of the ring for its own.

@@ -4,8 +4,6 @@
 #include "product_tiles.cuh"
 #include "tma.cuh"
 
-constexpr int kLineElements = kLineBytes / 2;
-
 // A position in the ring of stages. If `a` has fewer lines than a tile has rows, wgmma reads on
 // into other data, for results that are never stored.
 template <class P>
@@ -56,7 +54,7 @@ struct Tiles {
     down = (g.rows + kRows - 1) / kRows;
     across = (g.columns + kColumns - 1) / kColumns;
     count = P::batches(p) * down * across;
-    lines = (g.depth + kLineElements - 1) / kLineElements;
+    lines = (g.depth + kLineElements<P> - 1) / kLineElements<P>;
     const int rank = blockIdx.x % P::kSplit;
     first_step = lines * g.taps * rank / P::kSplit;
     steps = lines * g.taps * (rank + 1) / P::kSplit - first_step;
@@ -121,8 +119,9 @@ class TileFeeder {
   // them. A second `b` follows the first.
   INLINE void load_b(const Ring<P>& ring, int step, int count) const {
     constexpr int kColumns = Tiles<P>::kColumns;
-    UNROLL for (int first = 0; first < P::kTileColumns; first += 32 * P::kSharers) {
-      const int line = first + blockIdx.x % P::kSharers * 32;
+    constexpr int kBox = 4 * P::kWidth;
+    UNROLL for (int first = 0; first < P::kTileColumns; first += kBox * P::kSharers) {
+      const int line = first + blockIdx.x % P::kSharers * kBox;
       Ring<P> at = ring;
       UNROLL for (int i = 0; i < P::kBurst; ++i, at.advance()) {
         if (i > 0 && i >= count) break;
@@ -131,14 +130,14 @@ class TileFeeder {
         copy_dealt_box<P::kSharers, P::kStreams>(
             at.b() + line * kLineBytes, p_.map[1 + line / kColumns], at.filled(),
             tap(step + i) * P::geometry(p_).depth + channel(step + i),
-            (place_.column + line % kColumns) / 8, P::kBHasBatches ? place_.batch : 0);
+            (place_.column + line % kColumns) / P::kWidth, P::kBHasBatches ? place_.batch : 0);
       }
     }
   }
 
  private:
   INLINE int tap(int step) const { return P::kGathers ? quotient(step, lines_) : 0; }
-  INLINE int channel(int step) const { return (step - tap(step) * lines_) * kLineElements; }
+  INLINE int channel(int step) const { return (step - tap(step) * lines_) * kLineElements<P>; }
 
   const Params& p_;
   const int lines_;

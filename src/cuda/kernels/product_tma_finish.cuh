@@ -1,15 +1,17 @@
 // From a tile's sums to its stored results, for product_tma.cuh.
 //
-// The unit of work is a patch of 8 rows and 32 columns. One warp holds it, and each of its threads
-// has eight neighbouring columns of one row, in each accumulator.
+// The unit of work is a patch of 8 rows and 4 kWidth columns. One warp holds it, and each of its
+// threads has kWidth neighbouring columns of one row, in each accumulator.
 #pragma once
 
 #include "product_tma_feed.cuh"
 
 template <class P>
 struct Patch {
-  using Sums = float[8 * P::kAccumulators];
-  static constexpr int kAcross = Tiles<P>::kColumns / 32;
+  using Sum = typename P::Sum;
+  static constexpr int kWidth = P::kWidth;
+  using Sums = Sum[kWidth * P::kAccumulators];
+  static constexpr int kAcross = Tiles<P>::kColumns / (4 * kWidth);
   static constexpr int kDown = P::kALines / 8;
 
   int down, across;
@@ -22,10 +24,10 @@ struct Patch {
   }
 
   template <int kBlocks, int kN>
-  static INLINE void take(Sums& taken, const float (&sums)[kBlocks][kN][4], int item) {
-    UNROLL for (int e = 0; e < 8 * P::kAccumulators; ++e) {
-      taken[e] = sums[item / 2 % kBlocks][(e / 8 * kAcross + item / (2 * kBlocks)) * 4 + e % 8 / 2]
-                     [item % 2 * 2 + e % 2];
+  static INLINE void take(Sums& taken, const Sum (&sums)[kBlocks][kN][4], int item) {
+    UNROLL for (int e = 0; e < kWidth * P::kAccumulators; ++e) {
+      const int first = (e / kWidth * kAcross + item / (2 * kBlocks)) * kWidth / 2;
+      taken[e] = sums[item / 2 % kBlocks][first + e % kWidth / 2][item % 2 * 2 + e % 2];
     }
   }
 
@@ -35,7 +37,7 @@ struct Patch {
   }
   template <class Place>
   INLINE auto group(const Place& place) const {
-    return place.column / 8 + across * 4 + int(threadIdx.x) % 4;
+    return place.column / kWidth + across * 4 + int(threadIdx.x) % 4;
   }
 };
 
@@ -46,11 +48,12 @@ INLINE void finish_patches(const Params& p, const Place& place, PatchOf patch, E
   using Index = typename P::Index;
   // Several results are finished before any is stored, so that their loads overlap. That takes
   // registers, which are short with three warpgroups or with over 160 sums to a thread.
-  constexpr int kTogether = P::kGroups == 3 || kItems * P::kAccumulators > 20 ? 4 : 8;
+  constexpr int kTogether =
+      (P::kGroups == 3 || kItems * P::kAccumulators * P::kWidth > 160 ? 32 : 64) / P::kWidth;
   const auto g = P::geometry(p);
-  const Index groups = g.columns / 8;
+  const Index groups = g.columns / P::kWidth;
   UNROLL for (int first = 0; first < kItems; first += kTogether) {
-    typename P::Result results[kTogether][8];
+    typename P::Result results[kTogether][P::kWidth];
     UNROLL for (int item = first; item < first + kTogether && item < kItems; ++item) {
       typename Patch<P>::Sums sums;
       take(sums, item);
@@ -68,7 +71,7 @@ INLINE void finish_patches(const Params& p, const Place& place, PatchOf patch, E
 
 template <class P, class Params, class Place, int kBlocks, int kN>
 INLINE void finish_tile(const Params& p, const Place& place, int first_line,
-                        const float (&sums)[kBlocks][kN][4]) {
+                        const typename P::Sum (&sums)[kBlocks][kN][4]) {
   p.manner.wait_for_the_rest();
   finish_patches<P, 2 * kBlocks * Patch<P>::kAcross>(
       p, place, [&](int item) { return Patch<P>::template held<kBlocks>(first_line, item); },
@@ -81,7 +84,7 @@ template <class P>
 struct Shares {
   static constexpr int kPatches = Patch<P>::kAcross * Patch<P>::kDown;
   static constexpr int kMost = (kPatches + P::kSplit - 1) / P::kSplit;
-  static constexpr int kVectors = 2 * P::kAccumulators;
+  static constexpr int kVectors = P::kWidth / 4 * P::kAccumulators;
   static constexpr int kPartBytes = 512 * kVectors;
 
   static INLINE int rank() { return blockIdx.x % P::kSplit; }
@@ -94,8 +97,9 @@ struct Shares {
 
 template <class P, class Params, class Place, int kBlocks, int kN>
 INLINE void finish_share(const Params& p, const Place& place, int first_line,
-                         const float (&sums)[kBlocks][kN][4]) {
+                         const typename P::Sum (&sums)[kBlocks][kN][4]) {
   using S = Shares<P>;
+  using Sum = typename P::Sum;
   constexpr int kWarps = 4 * P::kGroups;
   static_assert(S::kMost * P::kSplit * S::kPartBytes <= P::kRingBytes);
   const Ring<P> ring;
@@ -108,8 +112,10 @@ INLINE void finish_share(const Params& p, const Place& place, int first_line,
     typename Patch<P>::Sums part;
     Patch<P>::take(part, sums, item);
     UNROLL for (int v = 0; v < S::kVectors; ++v) {
+      u32 words[4];
+      UNROLL for (int e = 0; e < 4; ++e) words[e] = reinterpret<u32>(part[4 * v + e]);
       send_to_block(number % P::kSplit, ring.base + S::offset(number / P::kSplit, S::rank(), v),
-                    ring.gathered(), part + 4 * v);
+                    ring.gathered(), words);
     }
   }
   p.manner.wait_for_the_rest();
@@ -129,9 +135,9 @@ INLINE void finish_share(const Params& p, const Place& place, int first_line,
       [&](auto& total, int item) {
         UNROLL for (int i = 0; i < P::kSplit * S::kVectors; ++i) {
           const int sender = i / S::kVectors;
-          float* const into = total + i % S::kVectors * 4;
-          float part[4];
-          load_packet(part, reinterpret_cast<const float*>(
+          Sum* const into = total + i % S::kVectors * 4;
+          Sum part[4];
+          load_packet(part, reinterpret_cast<const Sum*>(
                                 shared_memory() + S::offset(own(item), sender, i % S::kVectors)));
           UNROLL for (int e = 0; e < 4; ++e) into[e] = sender == 0 ? part[e] : into[e] + part[e];
         }
@@ -143,18 +149,19 @@ template <class P, class Params, class Place>
 INLINE void prefetch_epilogue(const Params& p, const Place& place, bool with_weights) {
   using Index = typename P::Index;
   constexpr int kThreads = P::kAlternate ? 128 : 128 * P::kGroups;
-  constexpr int kLines = (Tiles<P>::kColumns + kLineElements - 1) / kLineElements;
+  constexpr int kLine = kLineBytes / 2;
+  constexpr int kLines = (Tiles<P>::kColumns + kLine - 1) / kLine;
   const auto g = P::geometry(p);
   const int thread = threadIdx.x % kThreads;
-  if (with_weights && thread < Tiles<P>::kColumns / 8 && place.column + thread * 8 < g.columns &&
-      place.row < g.rows) {
-    P::prefetch_weights(p, place.batch, place.row, place.column / 8 + thread);
+  if (with_weights && thread < Tiles<P>::kColumns / P::kWidth &&
+      place.column + thread * P::kWidth < g.columns && place.row < g.rows) {
+    P::prefetch_weights(p, place.batch, place.row, place.column / P::kWidth + thread);
   }
   if (P::kSplit > 1) return;
   UNROLL for (int first = 0; first < P::kALines * kLines; first += kThreads) {
     const Index row = place.row + (first + thread) / kLines;
-    const Index column = place.column + (first + thread) % kLines * kLineElements;
+    const Index column = place.column + (first + thread) % kLines * kLine;
     if (first + thread < P::kALines * kLines && row < g.rows && column < g.columns)
-      P::prefetch_activations(p, place.batch, row, column / 8);
+      P::prefetch_activations(p, place.batch, row, column / P::kWidth);
   }
 }

@@ -41,6 +41,47 @@ INLINE u32 round_pair(float first, float second) {
   return pair;
 }
 
+// Four floats, each as the nearest value of T, which is i8, u8 or e4m3. The first is lowest.
+template <class T>
+INLINE u32 saturate_four(float a, float b, float c, float d) {
+  u32 low, high;
+  if constexpr (is_same<T, e4m3>) {
+    u16 pairs[2];
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[0]) : "f"(b), "f"(a));
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[1]) : "f"(d), "f"(c));
+    asm("mov.b32 %0, {%1, %2};" : "=r"(low) : "h"(pairs[0]), "h"(pairs[1]));
+  } else {
+#define PACK(type, result, upper, lower, rest)        \
+  asm("cvt.pack.sat." type ".s32.b32 %0, %1, %2, %3;" \
+      : "=r"(result)                                  \
+      : "r"(__float2int_rn(upper)), "r"(__float2int_rn(lower)), "r"(rest))
+    if constexpr (is_same<T, i8>) {
+      PACK("s8", high, d, c, 0);
+      PACK("s8", low, b, a, high);
+    } else {
+      PACK("u8", high, d, c, 0);
+      PACK("u8", low, b, a, high);
+    }
+#undef PACK
+  }
+  return low;
+}
+
+// Whether saturate_four can make e4m3.
+constexpr bool kConvertsToE4m3 = __CUDA_ARCH__ >= 890;
+
+// word & mask | bits. Left to itself, the compiler takes two instructions for two constants.
+INLINE u32 mask_and_set(u32 word, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
+// a * b + c on pairs of f16.
+INLINE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 INLINE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -131,8 +172,26 @@ INLINE void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     MMA("m16n8k16.row.col.f32.f16.f16");
   } else if constexpr (is_same<T, bf16>) {
     MMA("m16n8k16.row.col.f32.bf16.bf16");
+  } else if constexpr (is_same<T, e4m3>) {
+    MMA("m16n8k32.row.col.f32.e4m3.e4m3");
   } else {
     MMA("m16n8k8.row.col.f32.tf32.tf32");
+  }
+#undef MMA
+}
+
+// The same for an `a` of i8 or u8, and a `b` of i8.
+template <class T>
+INLINE void multiply_add(i32 (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." type                   \
+      ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (is_same<T, i8>) {
+    MMA("s8");
+  } else {
+    MMA("u8");
   }
 #undef MMA
 }

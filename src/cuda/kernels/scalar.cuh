@@ -84,6 +84,9 @@ struct NarrowFloat {
   }
 };
 
+// It saturates.
+using E4m3 = NarrowFloat<8, 3, 7, 0x7E, 0x7E, 0x7F>;
+
 struct NarrowPower {
   static INLINE f32 decode(u32 code) {
     return __uint_as_float(code == 0xFF ? 0x7FC00000 : code == 0 ? 0x400000 : code << 23);
@@ -112,10 +115,32 @@ struct NarrowInteger {
   }
 };
 
+// Byte `place` of the word as the low bits of 2^23. Subtracting that is faster than a conversion.
+INLINE f32 raised_byte(u32 word, int place) {
+  return __uint_as_float(__byte_perm(word, 0x4B000000, 0x7440 + place));
+}
+
+template <class T, int N, class Value>
+INLINE void convert_packet(Value (&values)[N], const Packet<T, N>& packet) {
+  if constexpr ((is_same<T, i8> || is_same<T, u8>) && is_same<Value, f32> && N % 4 == 0) {
+    constexpr u32 kOffset = is_same<T, i8> ? 128 : 0;
+    const Packet<u32, N / 4> words = reinterpret<Packet<u32, N / 4>>(packet);
+    UNROLL for (int i = 0; i < N; ++i) values[i] =
+        raised_byte(words.at[i / 4] ^ kOffset * 0x01010101, i % 4) - (0x1p23F + kOffset);
+  } else {
+    UNROLL for (int i = 0; i < N; ++i) values[i] = convert<Value>(packet.at[i]);
+  }
+}
+
 template <class T, int N, class Value>
 INLINE void load_packet(Value (&values)[N], const T* source) {
-  const Packet<T, N> packet = *reinterpret_cast<const Packet<T, N>*>(source);
-  UNROLL for (int i = 0; i < N; ++i) values[i] = convert<Value>(packet.at[i]);
+  if constexpr (sizeof(T) == 1 && N % 4 == 0) {
+    using Words = Packet<u32, N / 4>;
+    convert_packet(values, reinterpret<Packet<T, N>>(*reinterpret_cast<const Words*>(source)));
+  } else {
+    const Packet<T, N> packet = *reinterpret_cast<const Packet<T, N>*>(source);
+    convert_packet(values, packet);
+  }
 }
 
 // Zeros where it is not `valid`. Only the load is conditional, so that many can be in flight.
@@ -125,8 +150,7 @@ INLINE void load_packet(Value (&values)[N], const T* source, bool valid) {
   if constexpr (sizeof(Words) == sizeof(T) * N) {
     Words words{};
     if (valid) words = *reinterpret_cast<const Words*>(source);
-    const Packet<T, N> packet = reinterpret<Packet<T, N>>(words);
-    UNROLL for (int i = 0; i < N; ++i) values[i] = convert<Value>(packet.at[i]);
+    convert_packet(values, reinterpret<Packet<T, N>>(words));
   } else {
     UNROLL for (int i = 0; i < N; ++i) values[i] = valid ? convert<Value>(source[i]) : Value(0);
   }
@@ -143,6 +167,30 @@ INLINE void store_packet(T* target, const Value (&values)[N]) {
     Packet<T, N> packet;
     UNROLL for (int i = 0; i < N; ++i) packet.at[i] = convert<T>(values[i]);
     *reinterpret_cast<Packet<T, N>*>(target) = packet;
+  }
+}
+
+// The bits of the nearest i8, u8 or finite e4m3.
+template <class T>
+INLINE u8 saturate(f32 x) {
+  if constexpr (is_same<T, e4m3> && !kConvertsToE4m3) {
+    return E4m3::encode(x);
+  } else {
+    return saturate_four<T>(x, 0, 0, 0);
+  }
+}
+
+template <class T, int N>
+INLINE void store_saturated(void* target, const f32 (&values)[N]) {
+  if constexpr (N % 4 == 0 && (!is_same<T, e4m3> || kConvertsToE4m3)) {
+    Packet<u32, N / 4> words;
+    UNROLL for (int i = 0; i < N; i += 4) words.at[i / 4] =
+        saturate_four<T>(values[i], values[i + 1], values[i + 2], values[i + 3]);
+    *static_cast<Packet<u32, N / 4>*>(target) = words;
+  } else {
+    Packet<u8, N> packet;
+    UNROLL for (int i = 0; i < N; ++i) packet.at[i] = saturate<T>(values[i]);
+    *static_cast<Packet<u8, N>*>(target) = packet;
   }
 }
 

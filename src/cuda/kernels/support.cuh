@@ -16,6 +16,9 @@ INLINE void with_type(i64 dtype, i64 size, Work work) {
   size == 4 ? work(i32{}) : work(i64{});
 }
 
+// Products read this type, so the tuner has to treat its codes as numbers.
+constexpr i64 kE4m3 = 13;
+
 // Unrolled, these loops would take most of the time that a small model's build spends compiling.
 #define FOR_EACH(i, count)                                                                  \
   _Pragma("unroll 1") for (i64 i = blockIdx.x * i64{blockDim.x} + threadIdx.x; i < (count); \
@@ -35,6 +38,7 @@ extern "C" __global__ void fill_random(const FillParams p) {
       const float value = (bits >> 40) * 0x1p-23F;
       static_cast<decltype(type)*>(p.data)[i] =
           convert<decltype(type)>(p.dtype <= 3 ? value - 1 : value);
+      if (p.dtype == kE4m3) static_cast<u8*>(p.data)[i] = saturate<e4m3>(value - 1);
     }
   });
 }
@@ -50,8 +54,12 @@ extern "C" __global__ void compare(const CompareParams p) {
   double totals[3] = {};
   with_type(p.dtype, p.size, [&](auto type) {
     FOR_EACH(i, p.count) {
-      const double a = convert<double>(static_cast<const decltype(type)*>(p.actual)[i]);
-      const double b = convert<double>(static_cast<const decltype(type)*>(p.expected)[i]);
+      const auto read = [&](const void* data) -> double {
+        if (p.dtype == kE4m3) return E4m3::decode(static_cast<const u8*>(data)[i]);
+        return convert<double>(static_cast<const decltype(type)*>(data)[i]);
+      };
+      const double a = read(p.actual);
+      const double b = read(p.expected);
       const int finite = isfinite(a) + isfinite(b);
       totals[0] += finite == 2 ? (a - b) * (a - b) : 0;
       totals[1] += finite == 2 ? b * b : 0;

@@ -64,14 +64,14 @@ INLINE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-// Writes four floats into a block of the cluster, and counts their bytes on its barrier.
-INLINE void send_to_block(u32 block, u32 target, Barrier barrier, const float* four) {
+// Writes four words into a block of the cluster, and counts their bytes on its barrier.
+INLINE void send_to_block(u32 block, u32 target, Barrier barrier, const u32 (&four)[4]) {
   asm volatile(
       "{ .reg .b32 to, count;\nmapa.shared::cluster.u32 to, %0, %2;\n"
       "mapa.shared::cluster.u32 count, %1, %2;\n"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, "
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, "
       "[count]; }" ::"r"(target),
-      "r"(barrier.address), "r"(block), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
+      "r"(barrier.address), "r"(block), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
       : "memory");
 }
 

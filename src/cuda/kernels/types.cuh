@@ -33,6 +33,11 @@ using u4b = u8;
 using i2b = u8;
 using u2b = u8;
 
+// f8e4m3 as a type of its own, for the templates that must tell it from u8.
+struct e4m3 {
+  u8 bits;
+};
+
 template <class A, class B>
 constexpr bool is_same = false;
 template <class A>

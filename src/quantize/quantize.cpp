@@ -1,0 +1,245 @@
+#include "quantize/quantize.h"
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "core/tensor.h"
+#include "core/text.h"
+#include "ir/functions.h"
+#include "ir/rewrite.h"
+#include "ir/scopes.h"
+#include "passes/constants.h"
+#include "passes/passes.h"
+#include "quantize/coding.h"
+#include "quantize/tensor_names.h"
+#include "quantize/weights.h"
+
+namespace burnish::quantize {
+namespace {
+
+using namespace ir;
+
+/// Beside a part this many times as large, another has at most three bits left.
+constexpr float kCrushingRatio = 32;
+
+/// The calibration, by node.
+class Ranges {
+ public:
+  Ranges(const Graph& graph, const onnx::Model& model, const Calibration& calibration)
+      : graph_(graph),
+        uses_(graph),
+        names_(tensor_names(graph, model)),
+        calibration_(calibration) {}
+
+  const std::string& name(NodeId id) const { return names_[id]; }
+
+  /// A tensor may be known only under the name that a reshape gives it.
+  const TensorRange* find(NodeId id) const {
+    const auto found = calibration_.find(names_[id]);
+    if (found != calibration_.end()) return &found->second;
+    for (const NodeId reader : uses_.consumers(id)) {
+      if (const TensorRange* range = graph_[reader].is<Reshape>() ? find(reader) : nullptr)
+        return range;
+    }
+    return nullptr;
+  }
+
+  bool crushes_a_part(NodeId id) const {
+    std::vector<float> scales;
+    for (const NodeId part : joined_parts(graph_, id)) {
+      if (const TensorRange* range = find(part); range != nullptr && range->scale > 0)
+        scales.push_back(range->scale);
+    }
+    return !scales.empty() && std::ranges::max(scales) >= kCrushingRatio * std::ranges::min(scales);
+  }
+
+ private:
+  const Graph& graph_;
+  Uses uses_;
+  std::vector<std::string> names_;
+  const Calibration& calibration_;
+};
+
+std::string some_of(std::vector<std::string> names) {
+  constexpr size_t kShown = 3;
+  const size_t count = names.size();
+  names.resize(std::min(count, kShown));
+  return quoted_list(names) + (count > kShown ? fmt::format(" and {} more", count - kShown) : "");
+}
+
+/// Leaves out the layers whose inputs cannot be coded, and says so.
+Plan plan_with_ranges(const Graph& graph, const Ranges& ranges, Limits limits,
+                      const BuildOptions& options, const Reporter& reporter) {
+  const auto is_crushed = [&](NodeId id) {
+    return options.quantize == Quantization::int8 && ranges.crushes_a_part(id);
+  };
+  std::vector<std::string> missing;
+  std::vector<std::string> crushed;
+  size_t inputs = 0;
+  for (const auto& [id, tensor] : make_plan(graph, options.quantize, limits).tensors) {
+    if (tensor.layers.empty()) continue;
+    ++inputs;
+    if (ranges.find(id) == nullptr) missing.push_back(ranges.name(id));
+    if (is_crushed(id)) crushed.push_back(ranges.name(id));
+  }
+  if (inputs > 0 && options.calibration.empty()) {
+    fail(
+        "quantizing to {} needs the range of each layer's input\n  give samples of the model's "
+        "inputs "
+        "or a calibration cache, with --calibration or calibration=; int8-weights and int4-weights "
+        "need neither",
+        to_string(options.quantize));
+  }
+  if (inputs > 0 && missing.size() == inputs) {
+    fail("the calibration has no range for any layer's input, such as {}; calibrate this model",
+         some_of(missing));
+  }
+  if (!missing.empty()) {
+    reporter.log(
+        LogLevel::warning,
+        fmt::format("the calibration has no range for {}, so the layers that read them are "
+                    "not quantized",
+                    some_of(missing)));
+  }
+  if (!crushed.empty()) {
+    reporter.log(LogLevel::info, fmt::format("the layers that read {} are not quantized: one scale "
+                                             "would crush the smaller of the parts that it joins",
+                                             some_of(crushed)));
+  }
+  limits.has_range = [&](NodeId id) {
+    const TensorRange* range = ranges.find(id);
+    return range != nullptr && std::isnormal(range->scale) && !is_crushed(id);
+  };
+  return make_plan(graph, options.quantize, limits);
+}
+
+class Quantizer {
+ public:
+  Quantizer(const Graph& graph, Plan plan, const Ranges* ranges, Quantization quantization,
+            const Reporter& reporter)
+      : graph_(graph), plan_(std::move(plan)), quantization_(quantization), reporter_(reporter) {
+    for (const auto& [id, tensor] : plan_.tensors)
+      codings_[id] = choose_coding(graph, id, tensor, *ranges->find(tensor.measured), quantization);
+  }
+
+  std::optional<Value> replace(Rewriter& rewriter, NodeId id) {
+    if (plan_.layers.contains(id)) return layer(rewriter, id);
+    const auto is_shared = [&](NodeId operand) {
+      return plan_.tensors.contains(operand) && plan_.tensors.at(operand).sharers.contains(id);
+    };
+    const Node& node = graph_[id];
+    if (std::ranges::none_of(node.inputs, is_shared)) return std::nullopt;
+    Values operands;
+    for (const NodeId operand : node.inputs)
+      operands.push_back(is_shared(operand) ? through_codes(rewriter, operand, id)
+                                            : rewriter[operand]);
+    return rewriter.builder().emit(node.op, operands);
+  }
+
+ private:
+  Value through_codes(Rewriter& rewriter, NodeId tensor, NodeId reader) {
+    const Value x = rewriter[tensor];
+    if (decoded_.contains(tensor)) return decoded_.at(tensor);
+    Builder& builder = rewriter.builder();
+    const Coding& coding = codings_.at(tensor);
+    const auto parameters = [&](Value first, const std::vector<float>& factors) {
+      Shape shape(x.rank(), 1);
+      shape.back() = std::ssize(factors);
+      const Tensor scales(DType::float32, shape);
+      std::ranges::transform(factors, scales.data<float>(),
+                             [&](float each) { return each * coding.scale; });
+      Values operands{first, builder.constant(scales)};
+      if (coding.zero != 0)
+        operands.push_back(builder.constant(filled(coding.dtype, shape, {.integer = coding.zero})));
+      return operands;
+    };
+    const Sources& own = graph_[tensor].sources;
+    builder.set_sources(own.empty() ? graph_[reader].sources : own);
+    const Value codes = builder.emit(
+        Quantize{coding.dtype},
+        parameters(x, coding.smoothing.empty() ? std::vector{1.0F} : coding.smoothing));
+    builder.set_sources({});
+    const Value result = decoded_[tensor] =
+        builder.emit(Dequantize{x.dtype()}, parameters(codes, {1}));
+    builder.set_sources(graph_[reader].sources);
+    return result;
+  }
+
+  DType codes_for(NodeId layer) const {
+    if (quantization_ == Quantization::fp8) return DType::float8_e4m3fn;
+    // The last layer's errors reach the outputs as they are, and it is a small share of the whole.
+    const bool is_head = plan_.layers.size() > 1 && layer == *plan_.layers.rbegin();
+    return quantization_ == Quantization::int4_weights && !is_head ? DType::uint4 : DType::int8;
+  }
+
+  std::optional<Value> layer(Rewriter& rewriter, NodeId id) {
+    const Node& node = graph_[id];
+    const NodeId input = input_of(graph_, id);
+    const bool coded = codings_.contains(input);
+    const std::vector<float> factors = coded ? codings_.at(input).smoothing : std::vector<float>{};
+    const WeightRef weights = passes::layer_weights(graph_, node);
+    const auto [entry, fresh] =
+        encoded_.try_emplace({weights.get(), factors.empty() ? 0 : input + 1});
+    if (fresh)
+      entry->second =
+          encode_weights(weights, passes::channel_axes(node).weight, codes_for(id), factors);
+    reporter_.progress("quantizing", ++done_, plan_.layers.size());
+    const std::optional<CodedWeight>& weight = entry->second;
+    if (!weight) {
+      reporter_.log(LogLevel::warning,
+                    fmt::format("\"{}\" is not quantized: a weight is not finite",
+                                graph_.source_names.first_of(node.sources)));
+      return std::nullopt;
+    }
+    Value x = rewriter[node.inputs[0]];
+    if (coded)
+      x = rewriter.builder().emit(Reshape{x.shape()}, {through_codes(rewriter, input, id)});
+    // Layers that share the weights must not share their names through them.
+    rewriter.builder().set_sources({});
+    const Value w = weight->emit(rewriter.builder());
+    rewriter.builder().set_sources(node.sources);
+    return rewriter.builder().emit(node.op, {x, w});
+  }
+
+  const Graph& graph_;
+  Plan plan_;
+  Quantization quantization_;
+  const Reporter& reporter_;
+  std::map<NodeId, Coding> codings_;
+  std::map<NodeId, Value> decoded_;
+  /// By the weights, and by the tensor whose smoothing they take.
+  std::map<std::pair<const Weight*, NodeId>, std::optional<CodedWeight>> encoded_;
+  size_t done_ = 0;
+};
+
+}  // namespace
+
+Graph quantize_layers(Graph graph, const onnx::Model& model, const BuildOptions& options,
+                      const Reporter& reporter) {
+  if (options.quantize == Quantization::none) return graph;
+  const std::vector<bool> named = passes::named_sources(graph, passes::policy_of(options));
+  size_t count = 0;
+  const auto quantize_part = [&](const Graph& part) {
+    Limits limits;
+    limits.is_lifted = [&](NodeId layer) {
+      return std::ranges::any_of(part[layer].sources,
+                                 [&](std::uint32_t each) { return named[each]; });
+    };
+    std::optional<Ranges> ranges;
+    if (codes_activations(options.quantize)) ranges.emplace(part, model, options.calibration);
+    Plan plan = ranges ? plan_with_ranges(part, *ranges, limits, options, reporter)
+                       : make_plan(part, options.quantize, limits);
+    count += plan.layers.size();
+    Quantizer quantizer(part, std::move(plan), ranges ? &*ranges : nullptr, options.quantize,
+                        reporter);
+    return Rewriter::run(
+        part, [&](Rewriter& rewriter, NodeId id) { return quantizer.replace(rewriter, id); });
+  };
+  graph = codes_activations(options.quantize) ? quantize_part(graph)
+                                              : everywhere(std::move(graph), quantize_part);
+  reporter.log(LogLevel::info,
+               fmt::format("{} layers are quantized to {}", count, to_string(options.quantize)));
+  return graph;
+}
+
+}  // namespace burnish::quantize
