@@ -143,7 +143,6 @@ TensorMap map_of_b(const Product& p, const kernel::Operand& b, int width) {
 /// The columns that a thread finishes together. Codes take twice as many to fill a 16-byte store.
 int width_of(const Problem& problem, const Tiling& t) {
   const Product& p = *problem.product();
-  if (std::getenv("BURNISH_NARROW") != nullptr) return 8;
   const bool wide = size_of(problem.slots[problem.written_slot()].dtype) == 1 && !p.second_b &&
                     t.split == 1 && t.columns % 64 == 0 && provably_multiple(p.columns, 16);
   return wide ? 16 : 8;

@@ -110,12 +110,9 @@ INLINE void product(const Params& p) {
     // Even if the others read early, the next kernel is released as soon as it may be.
     if (warp % 4 == 1) wait_for_previous_kernel();
     __syncwarp();
-    // A block's barriers must outlive its neighbour's arrivals.
-    if constexpr (P::kSharers > 1) meet_cluster();
   } else {
     if constexpr (P::kGroups > 1)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(P::kGroups == 2 ? 232 : 160));
     multiply<P>(p, warp / 4);
-    if constexpr (P::kSharers > 1) meet_cluster();
   }
 }

@@ -173,4 +173,8 @@ INLINE void feed(const Params& p) {
         feeder.load_a(ring, tiles.first_step + step + i);
     }
   }
+  // A block's barriers must outlive its neighbour's arrivals. Meeting that neighbour would not show
+  // that they have landed.
+  _Pragma("unroll 1") for (int i = 0; P::kSharers > 1 && i < P::kStages; ++i, ring.advance())
+      ring.emptied().wait(ring.lap ^ 1);
 }
