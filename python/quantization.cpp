@@ -43,8 +43,8 @@ std::optional<LiftRows> search_lifts(const LiftSearch::Names& layers, const Scor
 Calibration from_rows(const RangeRows& rows) {
   Calibration calibration;
   for (const auto& [name, row] : rows) {
-    const auto& [scale, low, high, channels] = row;
-    calibration[name] = {scale, low, high, channels};
+    const auto& [scale, low, high, channels, means] = row;
+    calibration[name] = {scale, low, high, channels, means};
   }
   return calibration;
 }
@@ -52,7 +52,7 @@ Calibration from_rows(const RangeRows& rows) {
 RangeRows to_rows(const Calibration& calibration) {
   RangeRows rows;
   for (const auto& [name, range] : calibration)
-    rows[name] = {range.scale, range.low, range.high, range.channels};
+    rows[name] = {range.scale, range.low, range.high, range.channels, range.means};
   return rows;
 }
 

@@ -14,8 +14,8 @@ namespace burnish::python {
 
 /// By tensor name: the fields of a TensorRange.
 using RangeRows =
-    std::map<std::string,
-             std::tuple<float, std::optional<float>, std::optional<float>, std::vector<float>>>;
+    std::map<std::string, std::tuple<float, std::optional<float>, std::optional<float>,
+                                     std::vector<float>, std::vector<float>>>;
 /// The fields of each LiftedLayer.
 using LiftRows = std::vector<std::tuple<std::string, std::string, std::string>>;
 

@@ -44,8 +44,10 @@ struct TensorRange {
   float scale = 0;  ///< INT8 clips magnitudes above 127 times this.
   std::optional<float> low{};
   std::optional<float> high{};
-  /// The largest magnitude in each channel, if a few stand out so far that they are to be smoothed.
+  /// The largest magnitude in each channel, if the channels are to be smoothed.
   std::vector<float> channels{};
+  /// Each channel's mean, by which biases make up for the rounding of the weights.
+  std::vector<float> means{};
 };
 
 /// By tensor name.

@@ -26,9 +26,7 @@ class Calibration(dict[str, TensorRange]):
 
     @classmethod
     def _of(cls, rows: Mapping[str, tuple[Any, ...]]) -> Calibration:
-        return cls(
-            {name: TensorRange(*row)._replace(channels=tuple(row[3])) for name, row in rows.items()}
-        )
+        return cls({name: TensorRange(*row) for name, row in rows.items()})
 
     @classmethod
     def load(cls, path: check.Path) -> Calibration:

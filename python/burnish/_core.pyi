@@ -6,7 +6,9 @@ _Path = str | PathLike[str]
 _Shape = Sequence[int]
 _Ranges = Mapping[str, tuple[_Shape, _Shape, _Shape]]
 _Progress = bool | Callable[[str, int, int], object]
-_Calibration = Mapping[str, tuple[float, float | None, float | None, Sequence[float]]]
+_Calibration = Mapping[
+    str, tuple[float, float | None, float | None, Sequence[float], Sequence[float]]
+]
 _Lifts = Sequence[tuple[str, str, str]]
 _Score = Callable[[list[str]], float]
 

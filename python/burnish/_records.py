@@ -51,13 +51,14 @@ class LiftedLayer(NamedTuple):
 class TensorRange(NamedTuple):
     """What samples showed of one tensor. INT8 clips magnitudes above 127 times the `scale`.
 
-    `channels` has the largest magnitude of each, if a few stand out and are to be smoothed.
+    `channels` has the largest magnitude of each, if they are to be smoothed, and `means` the mean.
     """
 
     scale: float
     low: float | None = None
     high: float | None = None
     channels: Sequence[float] = ()
+    means: Sequence[float] = ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
-// TensorRT's calibration cache. What it has no place for goes on lines "NAME#low", "NAME#high" and
-// "NAME#CHANNEL", which TensorRT takes for tensors that the model lacks.
+// TensorRT's calibration cache. What it has no place for goes on lines "NAME#low", "NAME#high",
+// "NAME#peak7" and "NAME#mean7", which TensorRT takes for tensors that the model lacks.
 #include <bit>
 #include <charconv>
 #include <cmath>
@@ -78,16 +78,17 @@ Calibration load_calibration(const std::filesystem::path& path) {
       const std::string owner = name.substr(0, hash);
       const std::string field =
           owner != name && values.contains(owner) ? name.substr(hash + 1) : "";
+      const bool is_mean = field.starts_with("mean");
       size_t channel = 0;
       if (field == "low" || field == "high") {
         (field == "low" ? calibration[owner].low : calibration[owner].high) = value;
-      } else if (value < 0) {
+      } else if (value < 0 && !is_mean) {
         fail("the scale of \"{}\" is negative; write the cache again", name);
-      } else if (parse_whole(field, channel, 10) && channel < values.size() &&
-                 values.contains(owner + "#low")) {
-        std::vector<float>& channels = calibration[owner].channels;
-        channels.resize(std::max(channels.size(), channel + 1));
-        channels[channel] = value;
+      } else if ((is_mean || field.starts_with("peak")) &&
+                 parse_whole(field.substr(4), channel, 10) && channel < values.size()) {
+        std::vector<float>& each = is_mean ? calibration[owner].means : calibration[owner].channels;
+        each.resize(std::max(each.size(), channel + 1));
+        each[channel] = value;
       } else {
         calibration[name].scale = value;
       }
@@ -107,8 +108,10 @@ void save_calibration(const std::filesystem::path& path, const Calibration& cali
     add(name, range.scale);
     if (range.low) add(name + "#low", *range.low);
     if (range.high) add(name + "#high", *range.high);
-    for (size_t i = 0; range.low && i < range.channels.size(); ++i)
-      add(fmt::format("{}#{}", name, i), range.channels[i]);
+    for (size_t i = 0; i < range.channels.size(); ++i)
+      add(fmt::format("{}#peak{}", name, i), range.channels[i]);
+    for (size_t i = 0; i < range.means.size(); ++i)
+      add(fmt::format("{}#mean{}", name, i), range.means[i]);
   }
   AtomicFile file(path);
   file.append(text);

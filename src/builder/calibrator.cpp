@@ -30,27 +30,29 @@ bool is_view(const ir::Node& node) { return node.is<ir::Reshape, ir::Transpose, 
 
 /// An output of the engine that measures.
 struct Observed {
-  enum class Kind : std::uint8_t { values, channels, magnitude };
+  using Last = quantize::Histogram::Last;
   NodeId node = 0;
-  Kind kind = Kind::values;
+  /// Without it, only the largest magnitude is given.
+  std::optional<Last> last{};
 };
 
 std::vector<Observed> choose_observed(const ir::Graph& graph, bool watches_overflow) {
-  std::map<NodeId, Observed::Kind> tensors;
+  std::map<NodeId, Observed::Last> tensors;
   for (const auto& [id, tensor] : quantize::make_plan(graph, Quantization::int8).tensors) {
     for (const NodeId part : quantize::joined_parts(graph, id)) tensors.try_emplace(part);
     if (tensor.measured != id) continue;
-    tensors[id] =
-        feeds_only_matrices(graph, tensor) ? Observed::Kind::channels : Observed::Kind::values;
+    tensors[id] = !channel_axis(graph, id, tensor)     ? Observed::Last::anything
+                  : feeds_only_matrices(graph, tensor) ? Observed::Last::matrix_channels
+                                                       : Observed::Last::image_channels;
   }
   std::vector<Observed> observed;
   observed.reserve(tensors.size());
-  for (const auto& [id, kind] : tensors) observed.push_back({id, kind});
+  for (const auto& [id, last] : tensors) observed.push_back({id, last});
   for (NodeId id = 0; watches_overflow && id < graph.nodes.size(); ++id) {
     const ir::Node& node = graph[id];
     if (compute_type(node.type.dtype) == DType::float32 && !is_view(node) &&
         !node.is<ir::Constant>())
-      observed.push_back({id, Observed::Kind::magnitude});
+      observed.push_back({id});
   }
   return observed;
 }
@@ -66,17 +68,16 @@ ir::Graph with_observers(ir::Graph graph, const std::vector<Observed>& observed)
   return ir::Rewriter::run(
       graph, [&](ir::Rewriter& rewriter, NodeId id) -> std::optional<ir::Value> {
         if (id < count) return std::nullopt;
-        const auto [node, kind] = observed[id - count];
+        const auto [node, last] = observed[id - count];
         const ir::Value x = rewriter[node];
-        if (kind == Observed::Kind::magnitude) {
+        if (!last) {
           // An infinity is a mask, and no overflow.
           const ir::Value size = map(ir::Fn::abs, {widen(x)});
           const ir::Value finite =
               select(less(size, literal(size, INFINITY)), size, literal(size, 0));
           return reshape(reduce(ir::Reduction::max, finite, ir::axis_range(0, x.rank())), {});
         }
-        // Images lie so already, and their order is of no account.
-        return kind == Observed::Kind::values && x.rank() >= 4
+        return last == Observed::Last::image_channels
                    ? transpose(x, ops::to_channels_last(x.rank()))
                    : x;
       });
@@ -231,14 +232,13 @@ class Calibrator::State {
     std::vector<std::pair<std::string, quantize::Histogram>> found;
     std::map<std::string, double> magnitudes = magnitudes_;
     for (size_t i = 0; i < probe.observed.size(); ++i) {
-      const auto [node, kind] = probe.observed[i];
+      const auto [node, last] = probe.observed[i];
       const std::string& name = probe.names[node];
-      if (kind == Observed::Kind::magnitude) {
+      if (!last) {
         magnitudes[name] = std::max(magnitudes[name], element(probe.result(i), 0).real);
         continue;
       }
-      found.emplace_back(name,
-                         quantize::Histogram(probe.result(i), kind == Observed::Kind::channels));
+      found.emplace_back(name, quantize::Histogram(probe.result(i), *last));
       if (!found.back().second.is_finite()) {
         fail(
             "it makes the model's tensor \"{}\" NaN or infinite; check the scale of {}", name,

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <queue>
 #include <set>
@@ -11,27 +12,27 @@ namespace {
 
 using Names = LiftSearch::Names;
 
-/// Yields the layers from the most sensitive down. The squares of independent errors add up, so a
-/// run of layers is halved only once it is the worst that is left. Finding k of n layers then takes
-/// about 2 k log n measurements.
+/// Yields the most sensitive layers first. The squares of independent errors add up, so the next is
+/// sought in the worst run of layers that is left, by halving it. That takes at most 2 log n
+/// measurements. Many mild layers together may outrank one that is worse than each.
 class Ranking {
  public:
   explicit Ranking(const LiftSearch& search) : search_(search) {
-    add(0, std::ssize(search.layers));
+    runs_.push({0, 0, std::ssize(search.layers)});
   }
 
   /// The first `count`.
   Names top(size_t count) {
     while (names_.size() < count) {
-      const Run worst = runs_.top();
+      Run worst = runs_.top();
       runs_.pop();
-      const std::int64_t middle = (worst.first + worst.end) / 2;
-      if (middle == worst.first) {
-        errors_[names_.emplace_back(search_.layers[middle])] = worst.error;
-      } else {
-        add(worst.first, middle);
-        add(middle, worst.end);
+      while (worst.end - worst.first > 1) {
+        const std::int64_t middle = (worst.first + worst.end) / 2;
+        const std::array halves{measured(worst.first, middle), measured(middle, worst.end)};
+        runs_.push(std::ranges::min(halves));
+        worst = std::ranges::max(halves);
       }
+      errors_[names_.emplace_back(search_.layers[worst.first])] = worst.error;
     }
     return {names_.begin(), names_.begin() + static_cast<std::int64_t>(count)};
   }
@@ -46,11 +47,11 @@ class Ranking {
     friend auto operator<=>(const Run&, const Run&) = default;
   };
 
-  void add(std::int64_t first, std::int64_t end) {
+  Run measured(std::int64_t first, std::int64_t end) const {
     Names others = search_.layers;
     others.erase(others.begin() + first, others.begin() + end);
     const double error = search_.error(others);
-    runs_.push({std::isnan(error) ? INFINITY : error, first, end});
+    return {std::isnan(error) ? INFINITY : error, first, end};
   }
 
   const LiftSearch& search_;
@@ -75,7 +76,7 @@ std::optional<std::vector<LiftedLayer>> fewest_lifts(const LiftSearch& search) {
   const size_t most = search.layers.size() - 1;
   size_t too_few = 0;
   size_t enough = 1;
-  for (; !passes(ranking.top(enough)); enough = std::min(2 * enough, most)) {
+  for (; !passes(ranking.top(enough)); enough = std::min(enough + 1 + enough / 3, most)) {
     if (enough == most) return std::nullopt;
     too_few = enough;
   }
@@ -85,6 +86,8 @@ std::optional<std::vector<LiftedLayer>> fewest_lifts(const LiftSearch& search) {
   }
   // The ranking's measure is not the metric, so a layer may rank high and not matter.
   Names lifted = ranking.top(enough);
+  std::ranges::stable_sort(lifted, std::greater{},
+                           [&](const std::string& name) { return ranking.error_of(name); });
   for (std::int64_t i = std::ssize(lifted); i-- > 0;) {
     Names fewer = lifted;
     fewer.erase(fewer.begin() + i);

@@ -57,7 +57,8 @@ void check_options(const BuildOptions& options) {
     if (!is_size(range.scale) ||
         !is_size(range.high.value_or(0) -
                  std::min(range.low.value_or(0), range.high.value_or(0))) ||
-        !std::ranges::all_of(range.channels, is_size)) {
+        !std::ranges::all_of(range.channels, is_size) ||
+        !std::ranges::all_of(range.means, [](float mean) { return std::isfinite(mean); })) {
       fail("the calibration of \"{}\" is negative or not finite; calibrate again", name);
     }
   }

@@ -89,7 +89,9 @@ void decode_quantization(const schema::Options& stored, BuildOptions& options) {
   options.quantize = parse_quantization(stored.quantize()->str());
   for (const schema::Range* given : *stored.calibration()) {
     TensorRange& range = options.calibration[given->tensor()->str()];
-    range = {.scale = given->scale(), .channels = numbers(given->channels())};
+    range = {.scale = given->scale(),
+             .channels = numbers(given->channels()),
+             .means = numbers(given->means())};
     if (given->low()) range.low = *given->low();
     if (given->high()) range.high = *given->high();
   }
@@ -243,7 +245,7 @@ class ModelEncoder {
       return value ? flatbuffers::Optional<float>(*value) : flatbuffers::nullopt;
     };
     return schema::CreateRangeDirect(out_, name.c_str(), range.scale, stored(range.low),
-                                     stored(range.high), &range.channels);
+                                     stored(range.high), &range.channels, &range.means);
   }
 
   Offset<schema::LiftedLayer> table(const LiftedLayer& layer) {

@@ -100,8 +100,13 @@ bool of_integers(const BlockMap& map) {
 }
 
 bool of_floats(const BlockMap& map) {
-  if (map.fn == Fn::saturate && map.to == DType::float8_e4m3fn)
-    return unary<float, int64_t>(map, saturate_to_e4m3);
+  if (map.fn == Fn::saturate) {
+    if (is_narrow(map.to)) return unary<float, int64_t>(map, saturate_to_e4m3);
+    const float low = map.to == DType::int8 ? -128 : 0;
+    return unary<float, int64_t>(map, [low](float a) {
+      return std::isnan(a) ? 0 : static_cast<int>(round_small(std::clamp(a, low, low + 255)));
+    });
+  }
   if (map.fn == Fn::round) return unary<float, float>(map, [](float a) { return std::rint(a); });
   if (map.fn == Fn::bit_cast && map.from == DType::float32 && is_integer(map.to)) {
     return unary<float, Bits>(map, [](float a) { return std::bit_cast<std::uint32_t>(a); });

@@ -22,6 +22,8 @@ Sources Rewriter::replaced_sources(NodeId id) const {
   for (size_t i = 0; i < std::min(pattern.size(), kLargestPattern); ++i) {
     merge_sources(sources, old_[pattern[i]].sources);
     for (const NodeId operand : old_[pattern[i]].inputs) {
+      // Layers that have nothing else in common may share a staged number.
+      if (old_[operand].is<Stage>() && old_.operand(old_[operand], 0).is<Constant>()) continue;
       if (std::ranges::count(asked_, operand) + std::ranges::count(pattern, operand) == 0) {
         pattern.push_back(operand);
       }

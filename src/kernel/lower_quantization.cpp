@@ -31,6 +31,14 @@ Value spread(Value given, int64_t axis, int64_t block, const Dims& shape) {
   return slice(reshape(broadcast(blocks, split), whole), axis, 0, shape[axis]);
 }
 
+/// The same for a zero point. Beside a scale for each channel it often has just one value.
+Value spread_zero(Value given, int64_t axis, int64_t block, const Dims& shape) {
+  const std::optional<Scalar> value = ir::uniform_value(given.node());
+  if (!value) return spread(given, axis, block, shape);
+  return given.builder->constant(filled(DType::float32, Shape(shape.size(), 1),
+                                        cast_scalar(*value, given.dtype(), DType::float32)));
+}
+
 /// The operand of a Quantize or Dequantize, if it is one constant number. An absent one is 0.
 std::optional<double> number(const ir::Graph& graph, const Node& node, size_t index) {
   if (index >= node.inputs.size()) return 0;
@@ -94,7 +102,8 @@ class Lowering {
     const ir::Quantize& op = *node.as<ir::Quantize>();
     const auto parameter = [&](size_t index) {
       const Value value = rewriter[node.inputs[index]];
-      if (product(value.shape()) != 1) return spread(value, op.axis, op.block, node.type.shape);
+      if (product(value.shape()) != 1)
+        return (index == 1 ? spread : spread_zero)(value, op.axis, op.block, node.type.shape);
       return reshape(cast(value, DType::float32), Dims(given.type.rank(), 1));
     };
     const bool flipped = flips(id);
@@ -120,7 +129,8 @@ class Lowering {
     if (const std::optional<ir::CodedWeight> weight = coded_weight(graph_, node))
       return rewriter.builder().constant(ir::folded_weight(op, weight->operands()));
     const auto parameter = [&](size_t index) {
-      return as_parameter(spread(rewriter[node.inputs[index]], op.axis, op.block, node.type.shape));
+      return as_parameter((index == 1 ? spread : spread_zero)(rewriter[node.inputs[index]], op.axis,
+                                                              op.block, node.type.shape));
     };
     Value x = cast(rewriter[node.inputs[0]], DType::float32);
     if (node.inputs.size() > 2 && !flips(node.inputs[0])) x = x - parameter(2);

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/fail.h"
+#include "core/narrow.h"
 #include "kernel/index_map.h"
 #include "kernel/unroll.h"
 
@@ -72,6 +73,26 @@ class Pair {
         extents(maker().inner) != extents(reader().inner) || address_ != row_major(reader().outer))
       return std::nullopt;
     return joined(maker(), reader(), reader().outer, reader().inner, true);
+  }
+
+  /// The second quantizes rows that are also needed as they are, as a norm's are for a residual.
+  std::optional<Step> encode_rows() const {
+    Dims domain = maker().outer;
+    domain.insert(domain.end(), maker().inner.begin(), maker().inner.end());
+    const Instr& store = maker().body.back();
+    if (!is_code(second_.problem.dtype()) || !reader().inner.empty() || maker().inner.empty() ||
+        !store.guards.empty() || store.expr != row_major(domain) ||
+        address_ != row_major(reader().outer) || points(domain) != points(reader().outer))
+      return std::nullopt;
+    const Dims index = unflatten(store.expr, extents(reader().outer));
+    Kernel rows{maker().outer, maker().inner, reader().body};
+    map_formulas(rows, [&](Dim formula) {
+      return recombine(substitute(formula, [&](Dim variable) {
+        const auto found = std::ranges::find(reader().outer, variable);
+        return found == reader().outer.end() ? variable : index[found - reader().outer.begin()];
+      }));
+    });
+    return joined(maker(), rows, rows.outer, rows.inner, true);
   }
 
   /// The second sums up short columns of the results of a window, as a squeeze does.
@@ -177,9 +198,7 @@ bool is_plain(const Problem& problem) {
 
 /// `users` has the number of steps that touch each buffer.
 std::optional<Step> merged(const Step& first, const Step& second, const std::vector<int>& users) {
-  if (!is_plain(first.problem) || !is_plain(second.problem) ||
-      !reduces_to_own_buffer(first.problem))
-    return std::nullopt;
+  if (!is_plain(first.problem) || !is_plain(second.problem)) return std::nullopt;
   const int target = second.buffers[second.problem.written_slot()];
   if (std::ranges::count(first.buffers, target) + std::ranges::count(second.buffers, target) > 1)
     return std::nullopt;
@@ -192,6 +211,7 @@ std::optional<Step> merged(const Step& first, const Step& second, const std::vec
   }
   if (!address) return std::nullopt;
   const Pair pair(first, second, *address);
+  if (!reduces_to_own_buffer(first.problem)) return pair.encode_rows();
   if (std::optional<Step> step = pair.share_domain()) return step;
   if (std::optional<Step> step = pair.reduce_windows()) return step;
   return users[buffer] == 2 ? pair.repeat_reduction() : std::nullopt;

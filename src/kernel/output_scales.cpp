@@ -55,10 +55,12 @@ class Scaler {
   NodeId factor_;
 };
 
-bool is_positive_number(const ir::Graph& graph, const Node& node) {
-  if (!node.is<ir::Stage>() || product(node.type.shape) != 1) return false;
-  const std::optional<Scalar> value = ir::uniform_value(graph.operand(node, 0));
-  return value && value->real > 0;
+bool is_positive(const ir::Graph& graph, const Node& node) {
+  const auto* constant = (node.is<ir::Stage>() ? graph.operand(node, 0) : node).as<ir::Constant>();
+  if (constant == nullptr || node.type.dtype != DType::float32) return false;
+  const Tensor values = constant->weight->load();
+  return std::all_of(values.data<float>(), values.data<float>() + values.size(),
+                     [](float each) { return each > 0; });
 }
 
 std::optional<Value> fold_scale(ir::Rewriter& rewriter, NodeId id) {
@@ -70,7 +72,7 @@ std::optional<Value> fold_scale(ir::Rewriter& rewriter, NodeId id) {
   const NodeId product = shifts ? last.inputs[0] : node.inputs[0];
   if (!graph[product].is(Fn::mul) || !rewriter.uses().single(product) ||
       !rewriter.uses().single(node.inputs[0]) ||
-      !is_positive_number(graph, graph.operand(graph[product], 1))) {
+      !is_positive(graph, graph.operand(graph[product], 1))) {
     return std::nullopt;
   }
   const Scaler scaler(rewriter, graph[product].inputs[1]);

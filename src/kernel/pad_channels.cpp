@@ -82,6 +82,7 @@ std::optional<Value> widen_producer(ir::Rewriter& graph, ir::NodeId id, Dim chan
   if (!graph.uses().single(id) || value.node().op.index() != node.op.index()) return std::nullopt;
   if (const auto* conv = value.node().as<ir::Conv>();
       conv != nullptr && conv->groups == 1 && value.operand(1).node().is<ir::Constant>()) {
+    value.builder->set_sources(node.sources);
     return value.builder->emit(*conv, {value.operand(0), pad_axis(value.operand(1), 0, channels)});
   }
   const bool affine = (node.is(Fn::add) || node.is(Fn::mul)) &&
@@ -95,6 +96,7 @@ std::optional<Value> widen_producer(ir::Rewriter& graph, ir::NodeId id, Dim chan
     const Value constant = graph[node.inputs[1]];
     operands.push_back(constant.shape()[1] == 1 ? constant : pad_axis(constant, 1, channels));
   }
+  value.builder->set_sources(node.sources);
   return value.builder->emit(node.op, operands);
 }
 
@@ -112,6 +114,7 @@ std::optional<Value> pad_convolution(ir::Rewriter& graph, ir::NodeId id) {
   const Dim channels = whole_vectors(conv.w.shape()[1].value(), dtype);
   const std::optional<Value> wider =
       conv.x == original.x ? widen_producer(graph, node.inputs[0], channels) : std::nullopt;
+  graph.builder().set_sources(node.sources);
   return graph.builder().emit(
       conv.op, {wider ? *wider : pad_axis(conv.x, 1, channels), pad_axis(conv.w, 1, channels)});
 }

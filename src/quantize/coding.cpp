@@ -36,20 +36,22 @@ float median_of(std::vector<float> values) {
   return std::max(*middle, std::ranges::max(values) * 0x1p-12F);
 }
 
-/// Moves half of what sets a channel above the others, on a log scale, from the activations into
+/// Moves a share of what sets a channel above the others, on a log scale, from the activations into
 /// the weights. Channels below the median are left, as few samples say little about their ranges.
 std::vector<float> smoothing_for(const Graph& graph, const CodedTensor& tensor,
                                  const std::vector<float>& channels) {
-  std::vector<float> rows(channels.size());
-  for (const NodeId layer : tensor.layers)
-    raise_to_row_peaks(passes::layer_weights(graph, graph[layer]), rows);
+  // Batch norms leave an image's large channels with small weights, which have room to grow.
+  const float share = feeds_only_matrices(graph, tensor) ? 0.5F : 0.75F;
+  std::vector<float> peaks(channels.size(), tensor.layers.empty() ? 1 : 0);
+  for (const NodeId layer : tensor.layers) raise_to_peaks(weights_of(graph, graph[layer]), peaks);
   const float usual_channel = median_of(channels);
-  const float usual_row = median_of(rows);
-  if (!std::isnormal(usual_channel) || !std::isnormal(usual_row)) return {};
+  const float usual_peak = median_of(peaks);
+  if (!std::isnormal(usual_channel) || !std::isnormal(usual_peak)) return {};
   std::vector<float> factors;
   for (size_t i = 0; i < channels.size(); ++i) {
     const float excess = std::max(channels[i] / usual_channel, 1.0F);
-    factors.push_back(std::clamp(std::sqrt(excess * usual_row / rows[i]), 1.0F, excess));
+    const float even = std::pow(excess, share) * std::pow(usual_peak / peaks[i], 1 - share);
+    factors.push_back(std::clamp(even, 1.0F, excess));
   }
   return factors;
 }
@@ -59,18 +61,24 @@ std::vector<float> smoothing_for(const Graph& graph, const CodedTensor& tensor,
 Coding choose_coding(const Graph& graph, NodeId id, const CodedTensor& tensor,
                      const TensorRange& range, Quantization quantization) {
   const float clip = 127 * range.scale;
+  const std::optional<int64_t> axis = channel_axis(graph, id, tensor);
+  const auto has_each = [&](const std::vector<float>& values) {
+    return axis && !values.empty() && graph[id].type.shape[*axis] == std::ssize(values);
+  };
+  Coding coding{.channel_axis = axis.value_or(0)};
+  if (has_each(range.means)) coding.means = range.means;
   if (quantization == Quantization::fp8) {
     // Room above costs a float nothing, and clipping would.
     const float most = range.low && range.high ? 2 * std::max(-*range.low, *range.high) : 8 * clip;
-    return {DType::float8_e4m3fn, std::max(most, clip) / 448};
+    coding.dtype = DType::float8_e4m3fn;
+    coding.scale = std::max(most, clip) / 448;
+    return coding;
   }
   float below = range.low ? std::max(-*range.low, 0.0F) : is_never_negative(graph, id) ? 0 : clip;
   float above = std::max(range.high.value_or(clip), 0.0F);
-  Coding coding;
-  if (!range.channels.empty() && feeds_only_matrices(graph, tensor) &&
-      graph[id].type.shape.back() == std::ssize(range.channels)) {
+  // The parts of a concat write their own codes only if they have one scale.
+  if (has_each(range.channels) && joined_parts(graph, id).empty())
     coding.smoothing = smoothing_for(graph, tensor, range.channels);
-  }
   for (float* side : {&below, &above}) {
     float most = coding.smoothing.empty() ? clip : 0;
     for (size_t i = 0; i < coding.smoothing.size(); ++i)

@@ -14,6 +14,9 @@ struct Coding {
   int zero = 0;
   /// If not empty, each channel is divided by its entry, and the layers' weights are multiplied.
   std::vector<float> smoothing{};
+  /// Of each channel, if they are known.
+  std::vector<float> means{};
+  int64_t channel_axis = 0;
 };
 
 Coding choose_coding(const ir::Graph& graph, ir::NodeId id, const CodedTensor& tensor,

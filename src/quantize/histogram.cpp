@@ -1,6 +1,7 @@
 #include "quantize/histogram.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <numeric>
 #include <span>
@@ -14,7 +15,7 @@ namespace {
 /// Six bits of mantissa are left, so a bin is at most 1.6% wide.
 constexpr unsigned kDroppedBits = 17;
 constexpr size_t kBins = size_t{1} << (31 - kDroppedBits);
-/// A tensor is smoothed if its largest channel is this many times its median one.
+/// A matrix is smoothed if its largest channel is this many times its median one.
 constexpr float kOutlierRatio = 4;
 
 size_t bin_of(float value) { return std::bit_cast<std::uint32_t>(std::abs(value)) >> kDroppedBits; }
@@ -47,11 +48,18 @@ double divergence(const std::vector<double>& bins, size_t kept) {
 
 }  // namespace
 
-Histogram::Histogram(const Tensor& values, bool by_channel) : counts_(kBins) {
+Histogram::Histogram(const Tensor& values, Last last) : counts_(kBins), last_(last) {
   if (values.size() == 0) return;
+  const bool by_channel = last != Last::anything;
   const int64_t length =
       by_channel ? values.shape().back() : std::min<int64_t>(values.size(), 4096);
-  if (by_channel) channels_.resize(length);
+  if (by_channel) {
+    channels_.resize(length);
+    sums_.resize(length);
+    rows_ = static_cast<double>(values.size()) / static_cast<double>(length);
+  }
+  // By band, so that they are added in one order, whichever thread comes first.
+  std::map<int64_t, std::vector<double>> band_sums;
   // A band has to outweigh the merging of its own counts.
   constexpr int64_t kBandsTogether = 32;
   std::mutex mutex;
@@ -60,6 +68,7 @@ Histogram::Histogram(const Tensor& values, bool by_channel) : counts_(kBins) {
     std::vector<float> line(length);
     std::vector<float> lows(length);
     std::vector<float> highs(length);
+    std::vector<double> sums(length);
     for (int64_t at = first * length; at < (first + count) * length; at += length) {
       const int64_t size = std::min(length, values.size() - at);
       convert_elements(values.dtype(), values.data<char>() + at * size_of(values.dtype()),
@@ -67,10 +76,12 @@ Histogram::Histogram(const Tensor& values, bool by_channel) : counts_(kBins) {
       for (int64_t i = 0; i < size; ++i) {
         lows[i] = std::min(lows[i], line[i]);
         highs[i] = std::max(highs[i], line[i]);
-        ++counts[bin_of(line[i])];
+        sums[i] += line[i];
       }
+      for (int64_t i = 0; i < size; ++i) ++counts[bin_of(line[i])];
     }
     const std::scoped_lock lock(mutex);
+    if (by_channel) band_sums[first] = std::move(sums);
     std::ranges::transform(counts_, counts, counts_.begin(), std::plus{});
     low_ = std::min(low_, std::ranges::min(lows));
     high_ = std::max(high_, std::ranges::max(highs));
@@ -78,6 +89,8 @@ Histogram::Histogram(const Tensor& values, bool by_channel) : counts_(kBins) {
       channels_[i] = std::max({channels_[i], -lows[i], highs[i]});
   };
   for_each_band(ceil_div(values.size(), length), length / kBandsTogether, count_band);
+  for (const auto& band : band_sums)
+    std::ranges::transform(sums_, band.second, sums_.begin(), std::plus{});
 }
 
 void Histogram::merge(const Histogram& other) {
@@ -85,8 +98,12 @@ void Histogram::merge(const Histogram& other) {
   low_ = std::min(low_, other.low_);
   high_ = std::max(high_, other.high_);
   channels_.resize(std::max(channels_.size(), other.channels_.size()));
-  for (size_t i = 0; i < other.channels_.size(); ++i)
+  sums_.resize(channels_.size());
+  rows_ += other.rows_;
+  for (size_t i = 0; i < other.channels_.size(); ++i) {
     channels_[i] = std::max(channels_[i], other.channels_[i]);
+    sums_[i] += other.sums_[i];
+  }
 }
 
 bool Histogram::is_finite() const {
@@ -163,7 +180,12 @@ TensorRange Histogram::range(const CalibrationOptions& options) const {
   result.scale = clip / 127;
   const auto usual =
       std::ranges::count_if(channels_, [&](float each) { return kOutlierRatio * each <= peak(); });
-  if (2 * usual > std::ssize(channels_)) result.channels = channels_;
+  // The other methods deal with outliers by clipping them.
+  const bool smooths =
+      options.method == CalibrationMethod::mse || options.method == CalibrationMethod::minmax;
+  if (smooths && (last_ == Last::image_channels || 2 * usual > std::ssize(channels_)))
+    result.channels = channels_;
+  for (const double sum : sums_) result.means.push_back(static_cast<float>(sum / rows_));
   return result;
 }
 

@@ -10,8 +10,10 @@ namespace burnish::quantize {
 
 class Histogram {
  public:
-  /// With `by_channel` it also keeps the largest magnitude at each position of the last axis.
-  Histogram(const Tensor& values, bool by_channel);
+  /// What the last axis holds. Channels get statistics of their own.
+  enum class Last : std::uint8_t { anything, image_channels, matrix_channels };
+
+  Histogram(const Tensor& values, Last last);
 
   void merge(const Histogram& other);
   bool is_finite() const;
@@ -27,7 +29,10 @@ class Histogram {
   std::vector<std::uint64_t> counts_;
   float low_ = 0;
   float high_ = 0;
+  Last last_;
   std::vector<float> channels_;
+  std::vector<double> sums_;
+  double rows_ = 0;
 };
 
 }  // namespace burnish::quantize

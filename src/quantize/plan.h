@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -43,7 +44,11 @@ ir::NodeId input_of(const ir::Graph& graph, ir::NodeId layer);
 /// The parts of the concat that the tensor is a view of, if it is one.
 std::vector<ir::NodeId> joined_parts(const ir::Graph& graph, ir::NodeId tensor);
 
-/// Whether matrix products alone read the codes, so that the last axis holds the channels.
+/// The axis that the tensor's layers take for its channels, if they agree.
+std::optional<int64_t> channel_axis(const ir::Graph& graph, ir::NodeId id,
+                                    const CodedTensor& tensor);
+
+/// Whether matrix products alone read the codes.
 bool feeds_only_matrices(const ir::Graph& graph, const CodedTensor& tensor);
 
 }  // namespace burnish::quantize

@@ -117,17 +117,31 @@ class Quantizer {
  public:
   Quantizer(const Graph& graph, Plan plan, const Ranges* ranges, Quantization quantization,
             const Reporter& reporter)
-      : graph_(graph), plan_(std::move(plan)), quantization_(quantization), reporter_(reporter) {
-    for (const auto& [id, tensor] : plan_.tensors)
-      codings_[id] = choose_coding(graph, id, tensor, *ranges->find(tensor.measured), quantization);
+      : graph_(graph),
+        uses_(graph),
+        plan_(std::move(plan)),
+        reporter_(reporter),
+        codes_(quantization == Quantization::fp8            ? DType::float8_e4m3fn
+               : quantization == Quantization::int4_weights ? DType::uint4
+                                                            : DType::int8) {
+    for (const auto& [id, tensor] : plan_.tensors) {
+      const NodeId measured = tensor.measured;
+      codings_[id] = choose_coding(graph, measured, plan_.tensors.at(measured),
+                                   *ranges->find(measured), quantization);
+    }
   }
 
   std::optional<Value> replace(Rewriter& rewriter, NodeId id) {
     if (plan_.layers.contains(id)) return layer(rewriter, id);
+    const Node& node = graph_[id];
+    if (const auto found = corrections_.find(id); found != corrections_.end()) {
+      const Values terms = rewriter.operands(id);
+      const size_t bias = terms[0].node().is<Constant>() ? 0 : 1;
+      return terms[1 - bias] + cast(widen(terms[bias]) + found->second, node.type.dtype);
+    }
     const auto is_shared = [&](NodeId operand) {
       return plan_.tensors.contains(operand) && plan_.tensors.at(operand).sharers.contains(id);
     };
-    const Node& node = graph_[id];
     if (std::ranges::none_of(node.inputs, is_shared)) return std::nullopt;
     Values operands;
     for (const NodeId operand : node.inputs)
@@ -137,78 +151,83 @@ class Quantizer {
   }
 
  private:
+  /// A layer gets the value as it is smoothed.
   Value through_codes(Rewriter& rewriter, NodeId tensor, NodeId reader) {
     const Value x = rewriter[tensor];
-    if (decoded_.contains(tensor)) return decoded_.at(tensor);
     Builder& builder = rewriter.builder();
     const Coding& coding = codings_.at(tensor);
-    const auto parameters = [&](Value first, const std::vector<float>& factors) {
+    const auto with_parameters = [&](Value first, bool by_channel) {
       Shape shape(x.rank(), 1);
-      shape.back() = std::ssize(factors);
-      const Tensor scales(DType::float32, shape);
-      std::ranges::transform(factors, scales.data<float>(),
-                             [&](float each) { return each * coding.scale; });
+      if (by_channel) shape[coding.channel_axis] = std::ssize(coding.smoothing);
+      const Tensor scales = filled(DType::float32, shape, {.real = coding.scale});
+      for (int64_t i = 0; by_channel && i < scales.size(); ++i)
+        scales.data<float>()[i] *= coding.smoothing[i];
       Values operands{first, builder.constant(scales)};
       if (coding.zero != 0)
         operands.push_back(builder.constant(filled(coding.dtype, shape, {.integer = coding.zero})));
       return operands;
     };
-    const Sources& own = graph_[tensor].sources;
-    builder.set_sources(own.empty() ? graph_[reader].sources : own);
-    const Value codes = builder.emit(
-        Quantize{coding.dtype},
-        parameters(x, coding.smoothing.empty() ? std::vector{1.0F} : coding.smoothing));
+    const bool is_smoothed = !coding.smoothing.empty();
+    const auto [codes, fresh] = coded_.try_emplace(tensor);
+    if (fresh) {
+      const Sources& own = graph_[tensor].sources;
+      builder.set_sources(own.empty() ? graph_[reader].sources : own);
+      codes->second = builder.emit(Quantize{coding.dtype}, with_parameters(x, is_smoothed));
+    }
+    // Readers that share it must not share their names through it.
     builder.set_sources({});
-    const Value result = decoded_[tensor] =
-        builder.emit(Dequantize{x.dtype()}, parameters(codes, {1}));
+    const Value result =
+        builder.emit(Dequantize{x.dtype()},
+                     with_parameters(codes->second, is_smoothed && !plan_.layers.contains(reader)));
     builder.set_sources(graph_[reader].sources);
     return result;
   }
 
-  DType codes_for(NodeId layer) const {
-    if (quantization_ == Quantization::fp8) return DType::float8_e4m3fn;
-    // The last layer's errors reach the outputs as they are, and it is a small share of the whole.
-    const bool is_head = plan_.layers.size() > 1 && layer == *plan_.layers.rbegin();
-    return quantization_ == Quantization::int4_weights && !is_head ? DType::uint4 : DType::int8;
-  }
-
   std::optional<Value> layer(Rewriter& rewriter, NodeId id) {
     const Node& node = graph_[id];
+    Builder& builder = rewriter.builder();
     const NodeId input = input_of(graph_, id);
     const bool coded = codings_.contains(input);
-    const std::vector<float> factors = coded ? codings_.at(input).smoothing : std::vector<float>{};
-    const WeightRef weights = passes::layer_weights(graph_, node);
-    const auto [entry, fresh] =
-        encoded_.try_emplace({weights.get(), factors.empty() ? 0 : input + 1});
-    if (fresh)
-      entry->second =
-          encode_weights(weights, passes::channel_axes(node).weight, codes_for(id), factors);
+    const Coding coding = coded ? codings_.at(input) : Coding{};
+    const LayerWeights weights = weights_of(graph_, node);
+    const auto [entry, fresh] = encoded_.try_emplace({weights.weights.get(), coded ? id : 0});
+    if (fresh) entry->second = encode_weights(weights, codes_, coding.smoothing, coding.means);
     reporter_.progress("quantizing", ++done_, plan_.layers.size());
-    const std::optional<CodedWeight>& weight = entry->second;
-    if (!weight) {
+    const std::optional<Encoded>& encoded = entry->second;
+    if (!encoded) {
       reporter_.log(LogLevel::warning,
                     fmt::format("\"{}\" is not quantized: a weight is not finite",
                                 graph_.source_names.first_of(node.sources)));
       return std::nullopt;
     }
     Value x = rewriter[node.inputs[0]];
-    if (coded)
-      x = rewriter.builder().emit(Reshape{x.shape()}, {through_codes(rewriter, input, id)});
-    // Layers that share the weights must not share their names through them.
-    rewriter.builder().set_sources({});
-    const Value w = weight->emit(rewriter.builder());
-    rewriter.builder().set_sources(node.sources);
-    return rewriter.builder().emit(node.op, {x, w});
+    if (coded) x = builder.emit(Reshape{x.shape()}, {through_codes(rewriter, input, id)});
+    builder.set_sources({});
+    const Value w = encoded->weight.emit(builder);
+    builder.set_sources(node.sources);
+    const Value y = builder.emit(node.op, {x, w});
+    if (encoded->shortfall.empty()) return y;
+
+    const Tensor shortfall(DType::float32, {std::ssize(encoded->shortfall)});
+    std::ranges::copy(encoded->shortfall, shortfall.data<float>());
+    const int64_t axis = passes::channel_axes(node).result;
+    const passes::Biased biased = passes::through_bias(graph_, uses_, node, id);
+    if (!biased.bias) return passes::plus_bias(y, builder.constant(shortfall), axis);
+    corrections_[biased.last] = along_axis(builder.constant(shortfall), axis, y.rank());
+    return y;
   }
 
   const Graph& graph_;
+  Uses uses_;
   Plan plan_;
-  Quantization quantization_;
   const Reporter& reporter_;
+  DType codes_;
   std::map<NodeId, Coding> codings_;
-  std::map<NodeId, Value> decoded_;
-  /// By the weights, and by the tensor whose smoothing they take.
-  std::map<std::pair<const Weight*, NodeId>, std::optional<CodedWeight>> encoded_;
+  std::map<NodeId, Value> coded_;
+  /// By the node that adds a layer's bias.
+  std::map<NodeId, Value> corrections_;
+  /// By the weights, and by the layer if they depend on its input.
+  std::map<std::pair<const Weight*, NodeId>, std::optional<Encoded>> encoded_;
   size_t done_ = 0;
 };
 

@@ -12,6 +12,7 @@
 #include "core/saturate.h"
 #include "core/tensor.h"
 #include "ir/origin.h"
+#include "passes/constants.h"
 
 namespace burnish::quantize {
 namespace {
@@ -111,14 +112,28 @@ void encode_groups(Line line, std::uint8_t* codes, float* scales, std::uint8_t* 
   }
 }
 
+/// With the output channels first, and back again.
+WeightRef turned(const LayerWeights& layer, const WeightRef& each) {
+  return layer.axis == 0 ? each : ir::transposed(each, {1, 0});
+}
+
+/// Calls `visit(position in the line, its input channel)` for the line of one output channel.
+template <class Visit>
+void for_each_input(const LayerWeights& layer, const Shape& lines, int64_t output,
+                    const Visit& visit) {
+  const int64_t first = output / (lines[0] / layer.groups) * lines[1];
+  const int64_t taps = element_count(lines) / lines[0] / lines[1];
+  for (int64_t channel = 0; channel < lines[1]; ++channel) {
+    for (int64_t tap = 0; tap < taps; ++tap) visit(channel * taps + tap, first + channel);
+  }
+}
+
 }  // namespace
 
-std::optional<ir::CodedWeight> encode_weights(const WeightRef& weights, int64_t axis, DType codes,
-                                              const std::vector<float>& factors) {
-  const auto turned = [&](const WeightRef& each) {
-    return axis == 0 ? each : ir::transposed(each, {1, 0});
-  };
-  const WeightRef lines = turned(weights);
+std::optional<Encoded> encode_weights(const LayerWeights& layer, DType codes,
+                                      const std::vector<float>& factors,
+                                      const std::vector<float>& means) {
+  const WeightRef lines = turned(layer, layer.weights);
   const int64_t length = element_count(lines->shape) / lines->shape[0];
   const bool grouped = codes == DType::uint4;
   Shape layout(lines->shape.size(), 1);
@@ -128,9 +143,12 @@ std::optional<ir::CodedWeight> encode_weights(const WeightRef& weights, int64_t 
   const Tensor scales(DType::float32, layout);
   const Tensor zeros(codes, layout);
   const auto largest = static_cast<float>(finite_range(codes).high);
+  std::vector<float> shortfall(means.empty() ? 0 : lines->shape[0]);
   std::atomic<bool> finite = true;
   for_each_channel(lines, [&](int64_t channel, Line line) {
-    for (size_t i = 0; i < factors.size(); ++i) line[i] *= factors[i];
+    if (!factors.empty())
+      for_each_input(layer, lines->shape, channel,
+                     [&](int64_t at, int64_t input) { line[at] *= factors[input]; });
     const float peak = peak_of(line);
     std::uint8_t* target = result.data<std::uint8_t>() + channel * length;
     if (!std::isfinite(peak)) {
@@ -143,21 +161,39 @@ std::optional<ir::CodedWeight> encode_weights(const WeightRef& weights, int64_t 
       scales.data<float>()[channel] = scale;
       for (float& value : line) value /= scale;
       saturate_elements(line.data(), codes, target, length);
+      if (means.empty()) return;
+      const Tensor rounded = Tensor(codes, {length}, target, nullptr).converted(DType::float32);
+      double lost = 0;
+      for_each_input(layer, lines->shape, channel, [&](int64_t at, int64_t input) {
+        lost += (line[at] - rounded.data<float>()[at]) * means[input] /
+                (factors.empty() ? 1 : factors[input]);
+      });
+      shortfall[channel] = static_cast<float>(lost * scale);
     }
   });
   if (!finite) return std::nullopt;
-  return ir::CodedWeight{{weights->dtype, 0, grouped ? kGroup : 1},
-                         turned(ir::resident_weight(result)),
-                         turned(ir::resident_weight(scales)),
-                         grouped ? turned(ir::resident_weight(zeros)) : nullptr};
+  const auto kept = [&](const Tensor& each) { return turned(layer, ir::resident_weight(each)); };
+  return Encoded{{{lines->dtype, 0, grouped ? kGroup : 1},
+                  kept(result),
+                  kept(scales),
+                  grouped ? kept(zeros) : nullptr},
+                 std::move(shortfall)};
 }
 
-void raise_to_row_peaks(const WeightRef& matrix, std::vector<float>& peaks) {
+void raise_to_peaks(const LayerWeights& layer, std::vector<float>& peaks) {
+  const WeightRef lines = turned(layer, layer.weights);
   std::mutex mutex;
-  for_each_channel(ir::transposed(matrix, {1, 0}), [&](int64_t /*column*/, Line line) {
+  for_each_channel(lines, [&](int64_t channel, Line line) {
     const std::scoped_lock lock(mutex);
-    for (size_t i = 0; i < line.size(); ++i) peaks[i] = std::max(peaks[i], std::abs(line[i]));
+    for_each_input(layer, lines->shape, channel, [&](int64_t at, int64_t input) {
+      peaks[input] = std::max(peaks[input], std::abs(line[at]));
+    });
   });
+}
+
+LayerWeights weights_of(const ir::Graph& graph, const ir::Node& layer) {
+  return {passes::layer_weights(graph, layer), passes::channel_axes(layer).weight,
+          layer.is<ir::Conv>() ? layer.as<ir::Conv>()->groups : 1};
 }
 
 }  // namespace burnish::quantize

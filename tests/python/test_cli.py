@@ -1,10 +1,8 @@
 """The `burnish` command, as it is installed beside the package."""
 
-import json
 import os
 import resource
 import signal
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +11,9 @@ import pytest
 
 import burnish
 from bad_files import NOT_MODELS
+from command_line import call, json_of
 from graphs import MLP, assert_matches, mlp_engine, mlp_inputs, parse, reference
 
-COMMAND = Path(burnish.__file__).parents[4] / "bin" / "burnish"
 BRIEFLY = "--warmup 0 --seconds 0 --iterations 20"
 STATISTICS = ["min", "mean", "median", "p90", "p95", "p99", "max"]
 
@@ -27,16 +25,6 @@ def files(tmp_path, monkeypatch):
     mlp_engine("cpu").save("mlp.engine")
     np.save("x.npy", mlp_inputs()["x"])
     onnx.save_tensor(onnx.numpy_helper.from_array(mlp_inputs()["offset"]), "offset.pb")
-
-
-def call(line, status=0, **options):
-    result = subprocess.run([COMMAND, *line.split()], capture_output=True, text=True, **options)
-    assert result.returncode == status, result.stderr
-    return result
-
-
-def json_of(line):
-    return json.loads(call(f"{line} --json").stdout)
 
 
 def error_of(line, status=2, **options):

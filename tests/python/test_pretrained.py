@@ -1,10 +1,8 @@
 """Published weights on real photos and sentences. `pytest -s` prints each error."""
 
 import copy
-import functools
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +13,7 @@ import published
 import workloads
 from exporting import EXPORTERS, IMAGE_AXES, TEXT_AXES, as_tensors, export
 from graphs import TOLERANCES, references, relative_error, worst_error
+from hub import fetch, model_folder
 
 pytestmark = pytest.mark.pretrained
 
@@ -34,29 +33,6 @@ SENTENCES = [
     "eastern bank moved their cattle up to the chapel, where they waited for the water to fall.",
     "Can you recommend a good book about the history of mathematics?",
 ]
-
-
-@functools.cache
-def hub_is_reachable():
-    import huggingface_hub as hub
-
-    try:
-        hub.get_hf_file_metadata(hub.hf_hub_url(MINILM, "tokenizer.json"), timeout=30)
-    except Exception:  # The HTTP client's errors have no common base across its releases.
-        return False
-    return True
-
-
-def fetch(repository, file):
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import LocalEntryNotFoundError
-
-    try:
-        return Path(hf_hub_download(repository, file, local_files_only=True))
-    except LocalEntryNotFoundError:
-        if not hub_is_reachable():
-            pytest.skip(f"{repository} is not in the cache, and Hugging Face cannot be reached")
-    return Path(hf_hub_download(repository, file))
 
 
 def sentence_batches(tokenizer_file, names):
@@ -88,8 +64,7 @@ def photo_batches(mean, deviation):
 )
 def exported(request, tmp_path_factory):
     name, exporter = request.param
-    fetch(name, "config.json")
-    source = fetch(name, "model.safetensors").parent
+    source = model_folder(name)
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -160,8 +135,7 @@ def test_minilm_matches_onnx_runtime(pytestconfig, device, precision):
 def published_model(request, pytestconfig, tmp_path_factory):
     name, exporter = request.param.split("-")
     repository, prepare = published.MODELS[name]
-    fetch(repository, "config.json")
-    model, batches, axes = prepare(fetch(repository, "model.safetensors").parent)
+    model, batches, axes = prepare(model_folder(repository))
     kept = pytestconfig.getoption("--exports")
     folder = kept / request.param if kept else tmp_path_factory.mktemp("published")
     path = folder / "model.onnx"

@@ -89,17 +89,14 @@ def compile(  # noqa: A001
 
         if known_ranges(resolved.calibration) is None and not resolved.dryrun:
             recorder = Recorder()
-            _feed(
-                compiled(replace(resolved, calibration=recorder)),
-                module,
-                resolved.calibration,
-                len(args),
-            )
+            recording = compiled(replace(resolved, calibration=recorder))
+            recorder.name_inputs(module, args, kwargs)
+            _feed(recorder, recording, module, resolved.calibration, len(args))
             resolved = replace(resolved, calibration=recorder.finish(resolved.calibration_method))
         return compiled(resolved)
 
 
-def _feed(recording: Any, module: Any, samples: Any, positional: int) -> None:
+def _feed(recorder: Recorder, recording: Any, module: Any, samples: Any, positional: int) -> None:
     """A sample has the form of the example. Further arguments, such as labels, are dropped."""
     if isinstance(samples, str | os.PathLike) or not isinstance(samples, Iterable):
         raise InputError(f"calibration is {samples!r}; give an iterable of inputs like the example")
@@ -108,7 +105,9 @@ def _feed(recording: Any, module: Any, samples: Any, positional: int) -> None:
         for number, sample in enumerate([samples] if lone else samples):
             args, kwargs = _example_call(module, sample)
             try:
-                recording(*args[: positional or None], **kwargs)
+                args = args[: positional or None]
+                recorder.name_inputs(module, args, kwargs)
+                recording(*args, **kwargs)
             except InputError as error:
                 reason = re.sub(r"^sample \d+: ", "", str(error))
                 raise InputError(f"sample {number}: {reason}") from None

@@ -19,6 +19,7 @@ from burnish._engine import Engine
 from burnish._errors import InputError
 from burnish._records import LiftedLayer
 from burnish._torch.launcher import Launcher
+from burnish._torch.signature import Signature
 from burnish._torch.split import Segment
 
 _log = logging.getLogger("burnish")
@@ -35,16 +36,24 @@ def identity_of(segment: Segment, constants: Mapping[str, torch.Tensor]) -> Hash
 class _RecordingLauncher(Launcher):
     has_shortcut = False
 
-    def __init__(self, engine: Engine, segment: Segment, calibrator: _core.Calibrator) -> None:
+    def __init__(
+        self, engine: Engine, segment: Segment, calibrator: _core.Calibrator, names: dict[int, str]
+    ) -> None:
         super().__init__(engine, list(segment.inputs))
-        self.calibrator, self.samples = calibrator, 0
+        self.calibrator, self.samples, self._names = calibrator, 0, names
         self._states = set(segment.in_place.values())
 
     def launch(self, *tensors: torch.Tensor) -> list[Any]:
         # The rows of a cache that nothing has written yet may hold anything.
-        named = zip(self.inputs, tensors, strict=True)
+        named = list(zip(self.inputs, tensors, strict=True))
         sample = {name: x.nan_to_num() if name in self._states else x for name, x in named}
-        add_sample(self.calibrator, sample, self.samples)
+        try:
+            add_sample(self.calibrator, sample, self.samples)
+        except InputError as error:
+            message = str(error)
+            for name, x in named:
+                message = message.replace(f'"{name}"', f'"{self._names.get(id(x), name)}"')
+            raise InputError(message) from None
         self.samples += 1
         return super().launch(*tensors)
 
@@ -73,6 +82,15 @@ class Recorder:
     def __init__(self, watches_overflow: bool = False) -> None:
         self._watches_overflow = watches_overflow
         self._launchers: dict[Hashable, _RecordingLauncher] = {}
+        self._names: dict[int, str] = {}
+
+    def name_inputs(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Lets an error about the next call use the caller's names for its tensors."""
+        if not callable(module):  # An ExportedProgram.
+            return
+        signature, leaves = Signature.of(module, args, kwargs, torch.is_tensor)
+        self._names.clear()
+        self._names.update(zip(map(id, leaves), signature.leaf_names, strict=True))
 
     def launcher(
         self,
@@ -85,13 +103,13 @@ class Recorder:
         calibrator = _core.Calibrator(network, options, self._watches_overflow)
         if not self._watches_overflow and not any(map(calibrator.layers, QUANTIZATIONS)):
             return Launcher(engine, list(segment.inputs))
-        launcher = self._launchers[identity] = _RecordingLauncher(engine, segment, calibrator)
-        return launcher
+        self._launchers[identity] = _RecordingLauncher(engine, segment, calibrator, self._names)
+        return self._launchers[identity]
 
     def finish(self, method: str = "mse") -> Recorded:
         fed = {key: each.calibrator for key, each in self._launchers.items() if each.samples}
         if self._launchers and not fed:
-            inputs = list(next(iter(self._launchers.values())).inputs)
+            inputs = ", ".join(f'"{name}"' for name in self._names.values()) or "the inputs"
             raise InputError(
                 f"the calibration data is empty: it has no sample 0; give one with {inputs}"
             )
