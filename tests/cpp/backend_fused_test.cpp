@@ -17,8 +17,11 @@ std::string every_function(DType dtype) {
   for (int i = 1; i <= static_cast<int>(ir::Fn::select); ++i) {
     const ir::FnInfo& function = ir::info(static_cast<ir::Fn>(i));
     if (is_float(dtype) ? function.real == nullptr : function.integer == nullptr) continue;
-    text += fmt::format("y{} = {} {}\n", i, function.name,
-                        std::array{"a", "a b", "c a b"}[function.arity - 1]);
+    const bool makes_codes = static_cast<ir::Fn>(i) == ir::Fn::saturate;
+    if (makes_codes && dtype != DType::float32) continue;
+    text += fmt::format("y{} = {} {}{}\n", i, function.name,
+                        std::array{"a", "a b", "c a b"}[function.arity - 1],
+                        makes_codes ? " dtype=i8" : "");
     outputs += fmt::format(" y{}", i);
   }
   return text + "return" + outputs;

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ["pytorch.md", "from-torch2trt.md", "from-speedster.md"]
+PAGES = ["pytorch.md", "from-torch2trt.md", "from-speedster.md", "quantization.md"]
 PAGES += [pytest.param("hugging-face.md", marks=pytest.mark.pretrained)]
 
 

@@ -9,8 +9,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import burnish
+from command_line import COMMAND
 from single_nodes import code_of, model_of, run_node
-from test_cli import COMMAND
 
 FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 SMALL_FLOATS = ["float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"]

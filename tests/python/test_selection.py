@@ -9,8 +9,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import burnish
+from command_line import COMMAND
 from graphs import normal, reference
-from test_cli import COMMAND
 
 
 def model(text, opset=18, **weights):
