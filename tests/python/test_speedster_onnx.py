@@ -118,15 +118,18 @@ def test_a_winner_that_was_not_the_last_is_built_again(path, latencies):
 )
 def test_the_threshold_keeps_out_lower_precisions(path, limit, status):
     fast = optimize(path, metric_drop_ths=limit)
-    assert statuses(fast) == {"fp32": "passed", "tf32": "skipped", "bf16": status, "fp16": status}
+    skipped = {"tf32": "skipped", "int8": "skipped"}
+    assert statuses(fast) == {"fp32": "passed", "bf16": status, "fp16": status} | skipped
     assert_right(fast)
 
 
 def test_overflow_is_rejected_at_any_threshold(path):
     data = [((x * 1e6, offset), None) for (x, offset), _ in pairs()]
     fast = optimize(path, data, metric_drop_ths=float("inf"))
-    assert comparison(fast).chosen.technique == "bf16"
-    assert statuses(fast)["fp16"] == "rejected"
+    found = statuses(fast)
+    assert found["fp16"] == "rejected"
+    assert found["bf16"] == found["fp16, overflows lifted"] == "passed"
+    assert np.isfinite(fast(*data[0][0])[0]).all()
 
 
 def test_a_metric_of_nan_never_passes(path):
@@ -155,7 +158,7 @@ def test_accuracy_counts_the_answers_that_rounding_changes(tmp_path):
     data = [((np.full((2, 1), 2**k, np.float32),), np.array([1, 1])) for k in range(5)]
     fast = optimize(tmp_path / "close.onnx", data, metric="accuracy")
     drops = {row.technique: row.metric_drop for row in comparison(fast).candidates}
-    assert drops == {"fp32": 0, "tf32": None, "bf16": 1, "fp16": 0}
+    assert drops == {"fp32": 0, "tf32": None, "bf16": 1, "fp16": 0, "int8": None}
 
 
 def test_a_failed_build_gives_its_reason(path):
