@@ -20,8 +20,8 @@ std::string_view trimmed(std::string_view text) {
 
 template <class Number>
 bool parse_whole(std::string_view text, Number& number, int base) {
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, number, base);
+  const char* end = std::to_address(text.end());
+  const auto [stop, error] = std::from_chars(std::to_address(text.begin()), end, number, base);
   return stop == end && error == std::errc{};
 }
 

@@ -88,12 +88,9 @@ void decode_quantization(const schema::Options& stored, BuildOptions& options) {
     return;
   options.quantize = parse_quantization(stored.quantize()->str());
   for (const schema::Range* given : *stored.calibration()) {
-    TensorRange& range = options.calibration[given->tensor()->str()];
-    range = {.scale = given->scale(),
-             .channels = numbers(given->channels()),
-             .means = numbers(given->means())};
-    if (given->low()) range.low = *given->low();
-    if (given->high()) range.high = *given->high();
+    options.calibration[given->tensor()->str()] = {given->scale(), given->low(), given->high(),
+                                                   numbers(given->channels()),
+                                                   numbers(given->means())};
   }
   for (const schema::LiftedLayer* layer : *stored.lifted_layers()) {
     options.lifted_layers.push_back(
@@ -241,11 +238,8 @@ class ModelEncoder {
 
   Offset<schema::Range> table(const Calibration::value_type& entry) {
     const auto& [name, range] = entry;
-    const auto stored = [](std::optional<float> value) {
-      return value ? flatbuffers::Optional<float>(*value) : flatbuffers::nullopt;
-    };
-    return schema::CreateRangeDirect(out_, name.c_str(), range.scale, stored(range.low),
-                                     stored(range.high), &range.channels, &range.means);
+    return schema::CreateRangeDirect(out_, name.c_str(), range.scale, range.low, range.high,
+                                     &range.channels, &range.means);
   }
 
   Offset<schema::LiftedLayer> table(const LiftedLayer& layer) {

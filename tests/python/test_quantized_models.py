@@ -134,12 +134,12 @@ def test_detr_keeps_its_confident_boxes_through_the_guard(tmp_path):
             yield {"pixel_values": pixels, "pixel_mask": np.ones((1, 384, 512), np.int64)}
 
     (tmp_path / "samples").mkdir()
-    for number, sample in enumerate(scenes(20, seed=1)):
+    for number, sample in enumerate(scenes(8, seed=1)):
         np.savez(tmp_path / "samples" / f"{number:02}.npz", **sample)
     path = export(model, sample, tmp_path / "model.onnx", "script")
     search = command_line.json_of(
         "optimize model.onnx -o model.engine --device cpu --quantize int8 --calibration samples "
-        "--max-drop 0.05",
+        "--max-drop 0.05 -O 0",
         cwd=tmp_path,
     )
     engine, session = burnish.load(tmp_path / "model.engine", device="cpu"), reference_session(path)

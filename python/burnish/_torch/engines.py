@@ -159,9 +159,8 @@ def _launcher(
         )
         return Launcher(engine, list(segment.inputs))
     # In a lower precision, an overflow here would reach the samples of the engines that follow.
-    engine = build(
-        network, progress=options.progress, **shared | {"precision": None, "optimization_level": 0}
-    )
+    exact: dict[str, Any] = shared | {"precision": None, "optimization_level": 0}
+    engine = build(network, progress=options.progress, **exact)
     with reporting(False) as report:
         native = native_options(report, **shared)
     return recorder.launcher(
