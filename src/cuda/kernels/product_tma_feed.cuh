@@ -176,5 +176,6 @@ INLINE void feed(const Params& p) {
   // A block's barriers must outlive its neighbour's arrivals. Meeting that neighbour would not show
   // that they have landed.
   _Pragma("unroll 1") for (int i = 0; P::kSharers > 1 && i < P::kStages; ++i, ring.advance())
-      ring.emptied().wait(ring.lap ^ 1);
+      ring.emptied()
+          .wait(ring.lap ^ 1);
 }
