@@ -44,11 +44,13 @@ add_custom_command(
   DEPENDS src/builder/engine.fbs)
 file(GLOB device_headers CONFIGURE_DEPENDS src/cuda/kernels/*.cuh)
 burnish_embed(${generated}/device_headers.inc ${device_headers})
+file(GLOB scripts CONFIGURE_DEPENDS src/analysis/embedded/*.*)
+burnish_embed(${generated}/embedded.inc ${scripts})
 
 # The tests link these objects to reach the internals. The library exports the public API alone.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(burnish_objects OBJECT ${sources}
-  ${generated}/engine_generated.h ${generated}/device_headers.inc)
+  ${generated}/engine_generated.h ${generated}/device_headers.inc ${generated}/embedded.inc)
 target_include_directories(burnish_objects PUBLIC include src)
 target_include_directories(burnish_objects SYSTEM PRIVATE ${generated} ${BURNISH_CUDA_INCLUDES})
 target_link_libraries(burnish_objects
@@ -91,6 +93,10 @@ if(BURNISH_TESTS)
   target_include_directories(probe_plugin PRIVATE include)
   target_compile_options(probe_plugin PRIVATE -std=c99 -pedantic)
   target_link_libraries(probe_plugin PRIVATE burnish_warnings)
+  add_library(nvtx_recorder MODULE tests/cpp/nvtx_recorder.c)
+  target_include_directories(nvtx_recorder SYSTEM PRIVATE ${BURNISH_CUDA_INCLUDES})
+  add_library(hollow_driver MODULE tests/cpp/hollow_driver.c)
   # The Python tests look for these beside the installed library.
-  install(TARGETS gate_plugin probe_plugin define_network DESTINATION lib/burnish-tests OPTIONAL)
+  install(TARGETS gate_plugin probe_plugin define_network nvtx_recorder hollow_driver
+    DESTINATION lib/burnish-tests OPTIONAL)
 endif()

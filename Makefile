@@ -30,8 +30,9 @@ build-tests: setup
 	$(install)
 
 test: build-tests
-	build/tests/cpp/burnish_tests --gtest_brief=1
-	$(BIN)/python -m pytest -m 'not ($(SLOW))'
+	seq 0 7 | xargs -P $(JOBS) -I '{}' env GTEST_TOTAL_SHARDS=8 'GTEST_SHARD_INDEX={}' \
+		build/tests/cpp/burnish_tests --gtest_brief=1
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m 'not ($(SLOW))'
 
 # Whole models, most of them downloaded. Each prints its error.
 test-models: build-tests

@@ -36,10 +36,10 @@ def r2plus1d() -> Workload:
     return torchvision.models.video.r2plus1d_18(), (torch.randn(4, 3, 35, 224, 224),)
 
 
-def bert(batch: int, tokens: int = 128) -> Workload:
+def bert(batch: int, tokens: int = 128, **sizes: int) -> Workload:
     from transformers import BertConfig, BertModel
 
-    model = BertModel(BertConfig(), add_pooling_layer=False)
+    model = BertModel(BertConfig(**sizes), add_pooling_layer=False)
     ids = torch.randint(0, model.config.vocab_size, (batch, tokens))
     lengths = torch.randint(tokens // 2, tokens, (batch, 1))
     mask = (torch.arange(tokens) < lengths).long()

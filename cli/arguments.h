@@ -1,6 +1,7 @@
 // What the command line said, before any of it is interpreted.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -8,15 +9,50 @@
 #include <vector>
 
 #include "burnish/benchmark.h"
+#include "burnish/diff.h"
 #include "burnish/optimize.h"
 
 namespace burnish::cli {
 
-enum class Command : std::uint8_t { build, optimize, run, bench };
+enum class Command : std::uint8_t {
+  build,
+  optimize,
+  run,
+  bench,
+  profile,
+  diff,
+  report,
+  compare,
+  inspect,
+  doctor
+};
+
+struct CompareArguments {
+  std::string reference;
+  std::string reference_precision;
+  std::string model;
+  std::string python;
+  std::vector<std::string> atol;
+  std::vector<std::string> rtol;
+  std::string statistic = "elemwise";
+  std::vector<std::string> ranges;
+  std::vector<std::string> input_shapes;
+  std::uint32_t seed = 1;
+  std::optional<std::size_t> iterations;
+  std::string loaded_inputs;
+  std::string saved_inputs;
+  std::string loaded_outputs;
+  std::string saved_outputs;
+  std::string subgraph;
+  bool all_tensors = false;
+  bool validate = false;
+  bool fail_fast = false;
+};
 
 struct Arguments {
   Command command = Command::build;
   std::string source;
+  std::string second_source;
 
   std::string device = BuildOptions{}.device;
   int threads = 0;
@@ -24,6 +60,7 @@ struct Arguments {
   std::string timing_cache;
   std::string tune = "missing";
   std::vector<std::string> plugins;
+  bool allow_timing_only = false;
 
   std::string precision;
   std::vector<std::string> layer_precisions;
@@ -39,6 +76,11 @@ struct Arguments {
   int optimization_level = BuildOptions{}.optimization_level;
   std::size_t workspace_limit = BuildOptions{}.workspace_limit;
   std::vector<std::string> disabled_libraries;
+  std::vector<std::string> layer_tactics;
+  bool timing_only = false;
+  bool overlap_layers = true;
+  std::string reuse;
+  bool retune = true;
   /// The flags given that an existing engine cannot honour.
   std::vector<std::string> build_only_flags;
 
@@ -53,6 +95,16 @@ struct Arguments {
   std::vector<std::string> outputs;
   std::string output_folder;
   BenchmarkOptions benchmark;
+
+  std::string html_path;
+  std::string csv_path;
+  std::string trace_path;
+  std::size_t top = 0;
+  double threshold = kDefaultThresholdPercent;
+  /// Which run of each source's file, counted from 1.
+  std::array<std::size_t, 2> runs{};
+
+  CompareArguments compare;
 
   bool json = false;
   bool verbose = false;

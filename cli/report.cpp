@@ -6,16 +6,13 @@
 #include <array>
 #include <cmath>
 #include <limits>
-#include <nlohmann/json.hpp>
 #include <span>
 #include <utility>
 
-#include "burnish/plugin.h"
+#include "engine_description.h"
 
 namespace burnish::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr std::size_t kValuesShown = 8;
 
@@ -30,76 +27,6 @@ constexpr std::array kPhases = {std::pair{"latency", &BenchmarkResult::latency},
                                 std::pair{"host_to_device", &BenchmarkResult::host_to_device},
                                 std::pair{"compute", &BenchmarkResult::compute},
                                 std::pair{"device_to_host", &BenchmarkResult::device_to_host}};
-
-void print_json(const Json& json) {
-  fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));
-}
-
-Json tensors_json(const std::vector<TensorInfo>& tensors) {
-  Json list = Json::array();
-  for (const TensorInfo& tensor : tensors) {
-    list.push_back({{"name", tensor.name},
-                    {"dtype", to_string(tensor.dtype)},
-                    {"shape", tensor.shape},
-                    {"axes", tensor.axes}});
-    if (!tensor.overwrites.empty()) list.back()["overwrites"] = tensor.overwrites;
-  }
-  return list;
-}
-
-Json plugins_json(const Engine& engine) {
-  Json list = Json::array();
-  for (const PluginInfo& plugin : required_plugins(engine)) {
-    list.push_back(
-        {{"name", plugin.name}, {"version", plugin.version}, {"operators", plugin.operators}});
-  }
-  return list;
-}
-
-Json profile_json(const Engine& engine, std::size_t index, bool with_layers) {
-  Json json = {{"shapes", Json::object()}};
-  const Profile profile = engine.profiles()[index];
-  for (const auto& [name, range] : profile) {
-    json["shapes"][name] = {{"min", range.min}, {"opt", range.opt}, {"max", range.max}};
-  }
-  if (!with_layers) return json;
-  json["layers"] = Json::array();
-  for (const LayerInfo& layer : engine.layers(index)) {
-    json["layers"].push_back({{"kind", layer.kind},
-                              {"tactic", layer.tactic},
-                              {"dtype", to_string(layer.dtype)},
-                              {"sources", layer.sources},
-                              {"tuned_microseconds", layer.tuned_microseconds}});
-  }
-  return json;
-}
-
-void print_tensors(const char* role, const std::vector<TensorInfo>& tensors) {
-  for (const TensorInfo& tensor : tensors) {
-    fmt::print("  {:<7}{}: {}[{}]{}\n", role, tensor.name, to_string(tensor.dtype),
-               fmt::join(tensor.axes, ", "),
-               tensor.overwrites.empty() ? "" : ", in " + tensor.overwrites);
-  }
-}
-
-void print_layers(const std::vector<LayerInfo>& layers) {
-  for (const LayerInfo& layer : layers) {
-    const std::string time =
-        layer.tuned_microseconds > 0 ? fmt::format("{:.1f} us", layer.tuned_microseconds) : "-";
-    fmt::print("  {:<10}{:<9}{:>10}  {:<32} {}\n", layer.kind, to_string(layer.dtype), time,
-               layer.tactic, fmt::join(layer.sources, " "));
-  }
-}
-
-Json lifts_json(const std::vector<LiftedLayer>& layers) {
-  Json list = Json::array();
-  for (const LiftedLayer& layer : layers) {
-    list.push_back({{"name", layer.name},
-                    {"precision", to_string(layer.precision)},
-                    {"reason", layer.reason}});
-  }
-  return list;
-}
 
 Json search_json(const Optimized& search) {
   Json trials = Json::array();
@@ -185,47 +112,20 @@ void report_build(const Arguments& arguments, const Engine& engine,
                   const std::optional<Optimized>& search) {
   const BuildStats stats = engine.stats();
   const std::uintmax_t bytes = std::filesystem::file_size(arguments.engine_path);
-  const std::size_t profiles = engine.profiles().size();
   if (arguments.json) {
-    Json json = {{"engine", arguments.engine_path},
-                 {"bytes", bytes},
-                 {"device", to_string(engine.device())},
-                 {"seconds", stats.seconds},
-                 {"tactics_timed", stats.tactics_timed},
-                 {"kernels_compiled", stats.kernels_compiled},
-                 {"weight_bytes", stats.weight_bytes},
-                 {"inputs", tensors_json(engine.inputs())},
-                 {"outputs", tensors_json(engine.outputs())},
-                 {"plugins", plugins_json(engine)},
-                 {"precision", to_string(engine.precision())},
-                 {"quantize", to_string(engine.quantization())},
-                 {"lifted_layers", lifts_json(engine.lifted_layers())},
-                 {"profiles", Json::array()}};
+    Json json = {
+        {"engine", arguments.engine_path},      {"bytes", bytes},
+        {"device", to_string(engine.device())}, {"seconds", stats.seconds},
+        {"tactics_timed", stats.tactics_timed}, {"kernels_compiled", stats.kernels_compiled}};
+    json.update(engine_json(engine, arguments.layers));
     if (search) json["search"] = search_json(*search);
-    for (std::size_t index = 0; index < profiles; ++index) {
-      json["profiles"].push_back(profile_json(engine, index, arguments.layers));
-    }
     print_json(json);
     return;
   }
   fmt::print("{}: {:.1f} MB, built for {} in {:.1f} s ({} tactics timed, {} kernels compiled)\n",
              arguments.engine_path, static_cast<double>(bytes) / 1e6, to_string(engine.device()),
              stats.seconds, stats.tactics_timed, stats.kernels_compiled);
-  print_tensors("input", engine.inputs());
-  print_tensors("output", engine.outputs());
-  for (const PluginInfo& plugin : required_plugins(engine)) {
-    fmt::print("  plugin {}, version {}: {}\n", plugin.name, plugin.version,
-               fmt::join(plugin.operators, ", "));
-  }
-  for (const LiftedLayer& layer : engine.lifted_layers()) {
-    fmt::print("  lifted {} to {}: {}\n", layer.name,
-               layer.precision == Precision::model ? "its own type" : to_string(layer.precision),
-               layer.reason);
-  }
-  for (std::size_t index = 0; arguments.layers && index < profiles; ++index) {
-    fmt::print("layers of profile {}:\n", index);
-    print_layers(engine.layers(index));
-  }
+  print_engine(engine, arguments.layers);
   if (search) print_search(*search);
 }
 
@@ -244,8 +144,10 @@ void report_bench(const Arguments& arguments, const Engine& engine, const Benchm
   if (arguments.json) {
     Json json = {{"device", to_string(engine.device())},
                  {"shapes", result.shapes},
+                 {"streams", result.streams},
                  {"iterations", result.iterations},
-                 {"throughput", result.throughput}};
+                 {"throughput", result.throughput},
+                 {"warnings", result.warnings}};
     for (const auto& [phase, times] : kPhases) {
       for (const auto& [name, value] : kStatistics) json[phase][name] = result.*times.*value;
     }
@@ -256,6 +158,7 @@ void report_bench(const Arguments& arguments, const Engine& engine, const Benchm
   for (const auto& [name, shape] : result.shapes) {
     fmt::print("input       {}: {}\n", name, to_string(shape));
   }
+  if (result.streams > 1) fmt::print("streams     {}\n", result.streams);
   fmt::print("throughput  {:.1f} runs/s over {} runs\n\n{:<14}", result.throughput,
              result.iterations, "milliseconds");
   for (const auto& statistic : kStatistics) fmt::print(" {:>9}", statistic.first);

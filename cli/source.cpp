@@ -3,24 +3,19 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <sstream>
 #include <utility>
+
+#include "words.h"
 
 namespace burnish::cli {
 namespace {
 
-std::vector<std::string> split(const std::string& text, char separator) {
-  std::vector<std::string> parts;
-  std::istringstream stream(text + separator);
-  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
-  return parts;
-}
-
-/// Splits at the last "=", since a name in a model may hold any character.
+/// Splits at the last "=", since a name in a model may hold any character, or else at the first.
 std::pair<std::string, std::string> split_assignment(const std::string& flag,
                                                      const std::string& text,
-                                                     const std::string& example) {
-  const std::size_t equals = text.rfind('=');
+                                                     const std::string& example,
+                                                     bool at_last = true) {
+  const std::size_t equals = at_last ? text.rfind('=') : text.find('=');
   if (equals == std::string::npos || equals == 0 || equals + 1 == text.size()) {
     throw InputError(
         fmt::format("{0} {1}: expected NAME=VALUE, as in {0} {2}", flag, text, example));
@@ -54,10 +49,10 @@ Profile parse_profile(const std::string& flag, const std::vector<std::string>& e
 void check_shapes_select_size(const Arguments& arguments, const std::string& settled_by) {
   for (const auto& [name, range] : parse_profile("--shape", arguments.shapes)) {
     if (arguments.command <= Command::optimize || range.min != range.max) {
-      throw InputError(
-          fmt::format("--shape cannot set the range of \"{}\", because {} already does; with run "
-                      "or bench it may give one shape to run at",
-                      name, settled_by));
+      throw InputError(fmt::format(
+          "--shape cannot set the range of \"{}\", because {} already does; with a command "
+          "that runs it, it may give one shape to run at",
+          name, settled_by));
     }
   }
 }
@@ -76,10 +71,9 @@ std::vector<Profile> parse_profiles(const Arguments& arguments) {
 }
 
 template <class Options>
-Options shared_options(const Arguments& arguments) {
+Options shared_options(const Arguments& arguments, Options options = {}) {
   LogLevel threshold = arguments.verbose ? LogLevel::debug : LogLevel::info;
   if (arguments.quiet) threshold = LogLevel::warning;
-  Options options;
   options.device = arguments.device;
   options.threads = arguments.threads;
   options.memory_budget = arguments.memory_budget;
@@ -92,28 +86,24 @@ Options shared_options(const Arguments& arguments) {
   return options;
 }
 
-BuildOptions build_options(const Arguments& arguments) {
-  auto options = shared_options<BuildOptions>(arguments);
-  if (!arguments.precision.empty()) options.precision = parse_precision(arguments.precision);
-  if (!arguments.quantize.empty()) options.quantize = parse_quantization(arguments.quantize);
-  for (const std::string& entry : arguments.layer_precisions) {
-    const auto [pattern, precision] =
-        split_assignment("--layer-precision", entry, "'/head/*=fp32'");
-    options.layer_precisions.emplace_back(pattern, parse_precision(precision));
+/// What the engine of --reuse was built with, less what the flags say anew.
+BuildOptions inherited_options(const Arguments& arguments) {
+  if (arguments.reuse.empty()) return {};
+  BuildOptions options = stored_options(arguments.reuse);
+  if (!arguments.precision.empty() && parse_precision(arguments.precision) != options.precision) {
+    options.layer_tactics.clear();
+    options.lifted_layers.clear();
   }
-  for (const std::string& entry : arguments.io_formats) {
-    const auto [name, format] = split_assignment("--io-format", entry, "x=uint8:hwc");
-    insert_once("--io-format", options.io_formats, name, format);
+  if (!arguments.quantize.empty() && parse_quantization(arguments.quantize) != options.quantize) {
+    options.calibration.clear();
+    options.lifted_layers.clear();
+    options.timing_only = false;
   }
-  options.padded_outputs = arguments.padded_outputs;
-  for (const std::string& entry : arguments.in_place_outputs) {
-    const auto [output, input] = split_assignment("--in-place", entry, "present=past");
-    insert_once("--in-place", options.in_place_outputs, output, input);
-  }
-  options.profiles = parse_profiles(arguments);
-  options.optimization_level = arguments.optimization_level;
-  options.workspace_limit = arguments.workspace_limit;
-  options.disabled_libraries = arguments.disabled_libraries;
+  if (!arguments.calibration.empty()) options.timing_only = false;
+  if (!arguments.layer_precisions.empty()) options.layer_precisions.clear();
+  if (!arguments.layer_tactics.empty()) options.layer_tactics.clear();
+  if (!arguments.io_formats.empty()) options.io_formats.clear();
+  if (!arguments.in_place_outputs.empty()) options.in_place_outputs.clear();
   return options;
 }
 
@@ -138,6 +128,59 @@ Calibration calibrate(const Arguments& arguments, const Network& network,
 
 }  // namespace
 
+BuildOptions build_options(const Arguments& arguments) {
+  BuildOptions options = shared_options(arguments, inherited_options(arguments));
+  const auto is_given = [&](const char* flag) {
+    return std::ranges::count(arguments.build_only_flags, flag) > 0;
+  };
+  if (!arguments.precision.empty()) options.precision = parse_precision(arguments.precision);
+  if (!arguments.quantize.empty()) options.quantize = parse_quantization(arguments.quantize);
+  for (const std::string& entry : arguments.layer_precisions) {
+    const auto [pattern, precision] =
+        split_assignment("--layer-precision", entry, "'/head/*=fp32'");
+    options.layer_precisions.emplace_back(pattern, parse_precision(precision));
+  }
+  for (const std::string& entry : arguments.layer_tactics)
+    options.layer_tactics.push_back(
+        split_assignment("--layer-tactic", entry, "'/stem/Conv=tma:128x64/4'", false));
+  for (const std::string& entry : arguments.io_formats) {
+    const auto [name, format] = split_assignment("--io-format", entry, "x=uint8:hwc");
+    insert_once("--io-format", options.io_formats, name, format);
+  }
+  for (const std::string& entry : arguments.in_place_outputs) {
+    const auto [output, input] = split_assignment("--in-place", entry, "present=past");
+    insert_once("--in-place", options.in_place_outputs, output, input);
+  }
+  if (auto profiles = parse_profiles(arguments); !profiles.empty())
+    options.profiles = std::move(profiles);
+  if (is_given("--pad-output")) options.padded_outputs = arguments.padded_outputs;
+  if (is_given("--optimization-level")) options.optimization_level = arguments.optimization_level;
+  if (is_given("--workspace-limit")) options.workspace_limit = arguments.workspace_limit;
+  if (is_given("--disable-library")) options.disabled_libraries = arguments.disabled_libraries;
+  options.timing_only |= arguments.timing_only;
+  options.overlap_layers &= arguments.overlap_layers;
+  options.reuse = arguments.reuse;
+  options.retune = arguments.retune;
+  if (!options.reuse.empty() && !to_flags(options).empty())
+    options.log(LogLevel::info, fmt::format("with those of {}, the options are {}", arguments.reuse,
+                                            shell_words(to_flags(options))));
+  return options;
+}
+
+LoadOptions load_options(const Arguments& arguments) {
+  auto options = shared_options<LoadOptions>(arguments);
+  options.tune = parse_tune_policy(arguments.tune);
+  const bool reads_results =
+      arguments.command == Command::run || arguments.command == Command::compare;
+  options.allow_timing_only = arguments.allow_timing_only || !reads_results;
+  return options;
+}
+
+bool is_engine(const std::filesystem::path& path) {
+  // A damaged engine should be reported as one, and not as a damaged model.
+  return is_engine_file(path) || path.extension() == ".engine";
+}
+
 Optimized optimize_source(const Arguments& arguments) {
   if (arguments.calibration.empty())
     throw InputError(
@@ -152,12 +195,10 @@ Optimized optimize_source(const Arguments& arguments) {
   return optimize(network, samples_in(arguments.calibration, network), options);
 }
 
-Engine open_engine(const Arguments& arguments) {
-  const std::filesystem::path path = arguments.source;
-  const TunePolicy tune = parse_tune_policy(arguments.tune);
+Engine open_engine(const Arguments& arguments, const std::filesystem::path& path) {
+  const LoadOptions loading = load_options(arguments);
   for (const std::string& library : arguments.plugins) load_plugin(library);
-  // A damaged engine should be reported as one, and not as a damaged model.
-  if (!is_engine_file(path) && path.extension() != ".engine") {
+  if (!is_engine(path)) {
     BuildOptions options = build_options(arguments);
     const Network network = Network::from_onnx(path);
     if (!arguments.calibration.empty())
@@ -166,12 +207,10 @@ Engine open_engine(const Arguments& arguments) {
   }
   if (!arguments.build_only_flags.empty()) {
     throw InputError(fmt::format("{} is an engine, so {} cannot apply; pass the ONNX model instead",
-                                 arguments.source, fmt::join(arguments.build_only_flags, ", ")));
+                                 path.string(), fmt::join(arguments.build_only_flags, ", ")));
   }
   check_shapes_select_size(arguments, "the engine");
-  auto options = shared_options<LoadOptions>(arguments);
-  options.tune = tune;
-  return Engine::load(path, options);
+  return Engine::load(path, loading);
 }
 
 std::map<std::string, Shape> requested_shapes(const Arguments& arguments) {
@@ -200,6 +239,28 @@ std::map<std::string, std::filesystem::path> named_files(const std::string& flag
     }
   }
   return files;
+}
+
+Tensors read_inputs(const Arguments& arguments, const Engine& engine) {
+  Tensors tensors;
+  for (const auto& [name, file] : named_files("--input", arguments.inputs, engine.inputs())) {
+    tensors[name] = load_tensor(file);
+  }
+  return tensors;
+}
+
+std::map<std::string, TensorView> views_of(const Tensors& tensors) {
+  std::map<std::string, TensorView> views;
+  for (const auto& [name, tensor] : tensors) views[name] = tensor.view();
+  return views;
+}
+
+BenchmarkOptions benchmark_options(const Arguments& arguments, const Tensors& inputs) {
+  BenchmarkOptions options = arguments.benchmark;
+  options.inputs = views_of(inputs);
+  options.shapes = requested_shapes(arguments);
+  for (const auto& entry : inputs) options.shapes.erase(entry.first);
+  return options;
 }
 
 void check_name(const std::string& flag, const std::string& name,

@@ -5,7 +5,8 @@ set(cuda_hints
   ${Python_SITEARCH}/include $ENV{CUDA_HOME}/include /usr/local/cuda/include)
 
 set(BURNISH_CUDA_INCLUDES)
-foreach(header cuda.h nvrtc.h cublasLt.h crt/host_config.h cudnn.h cudnn_frontend.h)
+foreach(header cuda.h nvrtc.h cublasLt.h crt/host_config.h cudnn.h cudnn_frontend.h
+    nvtx3/nvToolsExt.h)
   string(MAKE_C_IDENTIFIER "BURNISH_INCLUDE_${header}" folder)
   find_path(${folder} ${header} HINTS ${cuda_hints})
   if(NOT ${folder})

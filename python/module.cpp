@@ -25,7 +25,6 @@ namespace {
 namespace nb = nanobind;
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-using Arrays = std::map<std::string, Array>;
 using RangeTuples = std::map<std::string, std::tuple<Shape, Shape, Shape>>;
 
 /// Text from a damaged file need not be UTF-8.
@@ -73,12 +72,6 @@ ProgressCallback progress_from(nb::handle report) {
   };
 }
 
-std::map<std::string, TensorView> views_of(const Arrays& arrays) {
-  std::map<std::string, TensorView> views;
-  for (const auto& [name, array] : arrays) views[name] = array.view;
-  return views;
-}
-
 /// The result refers to `progress`.
 BuildOptions make_options(const std::string& device, const std::string& precision,
                           const std::vector<std::pair<std::string, std::string>>& layer_precisions,
@@ -91,7 +84,8 @@ BuildOptions make_options(const std::string& device, const std::string& precisio
                           const std::string& weights, std::size_t memory_budget,
                           const std::map<std::string, std::string>& in_place_outputs,
                           const std::string& quantize, const RangeRows& calibration,
-                          const LiftRows& lifted_layers) {
+                          const LiftRows& lifted_layers, const std::filesystem::path& reuse,
+                          bool retune, const Facts& layer_tactics) {
   BuildOptions options{.device = device,
                        .precision = parse_precision(precision),
                        .io_formats = io_formats,
@@ -108,7 +102,10 @@ BuildOptions make_options(const std::string& device, const std::string& precisio
                        .in_place_outputs = in_place_outputs,
                        .quantize = parse_quantization(quantize),
                        .calibration = from_rows(calibration),
-                       .lifted_layers = from_rows(lifted_layers)};
+                       .lifted_layers = from_rows(lifted_layers),
+                       .reuse = reuse,
+                       .retune = retune,
+                       .layer_tactics = layer_tactics};
   for (const auto& [pattern, name] : layer_precisions) {
     options.layer_precisions.emplace_back(pattern, parse_precision(name));
   }
@@ -123,14 +120,15 @@ BuildOptions make_options(const std::string& device, const std::string& precisio
 
 Engine load_engine(const std::filesystem::path& path, const std::string& device,
                    const std::string& tune, int threads, const std::filesystem::path& timing_cache,
-                   nb::handle progress, std::size_t memory_budget) {
+                   nb::handle progress, std::size_t memory_budget, bool allow_timing_only) {
   const LoadOptions options{.device = device,
                             .tune = parse_tune_policy(tune),
                             .threads = threads,
                             .timing_cache = timing_cache,
                             .log = log_to_python,
                             .progress = progress_from(progress),
-                            .memory_budget = memory_budget};
+                            .memory_budget = memory_budget,
+                            .allow_timing_only = allow_timing_only};
   const nb::gil_scoped_release released;
   return Engine::load(path, options);
 }
@@ -167,21 +165,23 @@ nb::list describe_layers(const Engine& engine, std::size_t profile) {
   nb::list rows;
   for (const LayerInfo& layer : engine.layers(profile)) {
     rows.append(nb::make_tuple(layer.kind, layer.tactic, to_string(layer.dtype), layer.sources,
-                               layer.tuned_microseconds));
+                               layer.tuned_microseconds, layer.name));
   }
   return rows;
 }
 
-nb::tuple run_benchmark(const Engine& engine, const Arrays& inputs,
+nb::tuple run_benchmark(const Engine& engine, const HeldArrays& inputs,
                         const std::map<std::string, Shape>& shapes, double warmup_seconds,
-                        double seconds, std::size_t iterations, bool transfers) {
+                        double seconds, std::size_t iterations, bool transfers,
+                        std::size_t streams) {
   const BenchmarkOptions options{.inputs = views_of(inputs),
                                  .shapes = shapes,
                                  .warmup_seconds = warmup_seconds,
                                  .seconds = seconds,
                                  .iterations = iterations,
                                  .transfers = transfers,
-                                 .progress = progress_from(Py_False)};
+                                 .progress = progress_from(Py_False),
+                                 .streams = streams};
   const BenchmarkResult result = [&] {
     const nb::gil_scoped_release released;
     return benchmark(engine, options);
@@ -191,7 +191,8 @@ nb::tuple run_benchmark(const Engine& engine, const Arrays& inputs,
                                  result.compute, result.device_to_host}) {
     phases.append(nb::make_tuple(ms.min, ms.mean, ms.median, ms.p90, ms.p95, ms.p99, ms.max));
   }
-  return nb::make_tuple(result.iterations, result.throughput, result.shapes, phases);
+  return nb::make_tuple(result.iterations, result.throughput, result.shapes, phases,
+                        result.warnings);
 }
 
 Array allocate_array(const Engine& engine, const std::string& type, const Shape& shape) {
@@ -202,11 +203,9 @@ Array allocate_array(const Engine& engine, const std::string& type, const Shape&
   return {{memory.get(), dtype, shape, {}, engine.device()}, memory};
 }
 
-Arrays run_to_host(const Engine& engine, const std::map<std::string, const Array*>& inputs) {
-  std::map<std::string, TensorView> views;
-  for (const auto& [name, array] : inputs) views[name] = array->view;
+Arrays run_to_host(const Engine& engine, const HeldArrays& inputs) {
   Arrays outputs;
-  for (const auto& [name, tensor] : engine.run(views)) {
+  for (const auto& [name, tensor] : engine.run(views_of(inputs))) {
     outputs[name] = {tensor.view(), std::make_shared<Tensor>(tensor)};
   }
   return outputs;

@@ -19,10 +19,8 @@ namespace nb = nanobind;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using Score = std::function<double(const LiftSearch::Names&)>;
 
-void add_sample(Calibrator& calibrator, const std::map<std::string, const Array*>& inputs) {
-  std::map<std::string, TensorView> views;
-  for (const auto& [name, array] : inputs) views[name] = array->view;
-  calibrator.add(views);
+void add_sample(Calibrator& calibrator, const HeldArrays& inputs) {
+  calibrator.add(views_of(inputs));
 }
 
 void add_folder(Calibrator& calibrator, const std::filesystem::path& folder,

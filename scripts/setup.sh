@@ -11,7 +11,8 @@ packages=(ca-certificates g++ cmake ninja-build pkg-config ccache python3-venv p
   nlohmann-json3-dev libfmt-dev zlib1g-dev)
 case $level in
   build) ;;
-  test) packages+=(librapidcheck-dev libgtest-dev libgmock-dev clang-tidy-22 clang-format-19) ;;
+  test) packages+=(librapidcheck-dev libgtest-dev libgmock-dev clang-tidy-22 clang-format-19
+    chromium chromium-driver fonts-dejavu-core) ;;
   *) echo "usage: $0 [build|test]" >&2 && exit 2 ;;
 esac
 

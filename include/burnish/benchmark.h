@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "burnish/engine.h"
 #include "burnish/export.h"
@@ -22,6 +24,16 @@ struct BenchmarkOptions {
   bool transfers = true;        ///< Copy the inputs to the GPU and the outputs back on each run.
   /// Called between bursts of runs, with the milliseconds measured so far. It may throw to stop.
   ProgressCallback progress{};
+  /// Contexts that run at the same time, each on a stream of its own.
+  std::size_t streams = 1;
+  /// Whether each stream has a host thread. On the CPU it always has.
+  bool thread_per_stream = false;
+  bool cuda_graph = true;    ///< If false, each kernel is launched by itself.
+  bool spin_wait = true;     ///< If false, the host sleeps while it waits for the GPU.
+  double delay_seconds = 0;  ///< A pause before the first run.
+  double idle_seconds = 0;   ///< A pause after each run.
+  /// The profile to run, which also gives the default shapes. The default is the first that fits.
+  std::optional<std::size_t> profile{};
 };
 
 /// Milliseconds.
@@ -35,6 +47,16 @@ struct Distribution {
   double max = 0;
 };
 
+/// When the parts of one run began and ended, in milliseconds since the measuring began.
+struct RunTimes {
+  double enqueue_start = 0;
+  double enqueue_end = 0;
+  double start = 0;
+  double compute_start = 0;
+  double compute_end = 0;
+  double end = 0;
+};
+
 struct BenchmarkResult {
   std::size_t iterations = 0;
   double throughput = 0;   ///< Runs per second of wall time.
@@ -44,6 +66,12 @@ struct BenchmarkResult {
   Distribution compute{};
   Distribution device_to_host{};
   std::map<std::string, Shape> shapes{};  ///< Of the inputs that were used.
+  std::size_t streams = 1;
+  double seconds = 0;  ///< The wall time of the measured runs.
+  std::size_t warmup_iterations = 0;
+  std::vector<RunTimes> runs{};  ///< In the order of their starts.
+  /// Why the figures may mislead: they are unstable, or bound by the host or by transfers.
+  std::vector<std::string> warnings{};
 };
 
 BURNISH_API BenchmarkResult benchmark(const Engine& engine, const BenchmarkOptions& options = {});

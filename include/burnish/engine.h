@@ -43,6 +43,12 @@ struct LayerInfo {
   DType dtype = DType::float32;        ///< Of its weights or operands, or else of the result.
   std::vector<std::string> sources{};  ///< The model's nodes that it computes.
   double tuned_microseconds = 0;       ///< What the tuner measured; 0 if it timed nothing.
+  std::string name{};                  ///< Made of its sources, and unique in its profile.
+  bool is_reformat = false;            ///< Whether it only changes a layout or a type.
+  /// The activations that it reads and writes, in the shapes that it sees them in.
+  std::vector<TensorInfo> inputs{};
+  std::vector<TensorInfo> outputs{};
+  std::vector<std::size_t> producers{};  ///< The positions of the layers whose results it reads.
 };
 
 /// The work that building or loading took.

@@ -66,6 +66,9 @@ class BURNISH_API Network {
 
   void add_output(const std::string& name, const Value& value);
 
+  /// Writes an ONNX file atomically. Weights too large for one go into a file beside it.
+  void save(const std::filesystem::path& path) const;
+
   /// An empty body for an If, a Loop or a Scan. Its nodes may read this network's values.
   Network subgraph() const;
 

@@ -104,6 +104,19 @@ enum class WeightPolicy : std::uint8_t {
 BURNISH_API std::string to_string(WeightPolicy policy);
 BURNISH_API WeightPolicy parse_weight_policy(std::string_view name);
 
+/// Named values for people to read, such as {"Driver", "580.95"}.
+using Facts = std::vector<std::pair<std::string, std::string>>;
+
+/// The most that a device can do in a second.
+struct Ceilings {
+  double bytes = 0;
+  /// Operations on each kind of operand. A multiply-add counts as two.
+  double fp32 = 0;
+  double tf32 = 0;
+  double fp16 = 0;
+  double int8 = 0;
+};
+
 struct BuildOptions {
   std::string device = "auto";  ///< "auto", "cpu", "cuda" or "cuda:N".
   Precision precision = Precision::model;
@@ -135,6 +148,19 @@ struct BuildOptions {
   Calibration calibration{};
   /// As the accuracy guard chose them. Each wins over `layer_precisions`.
   std::vector<LiftedLayer> lifted_layers{};
+  /// An earlier engine. Its tactics compete again, and lose only to a clear win.
+  std::filesystem::path reuse{};
+  /// If false, the tactics of `reuse` are taken as they are, and only new layers are timed.
+  bool retune = true;
+  /// Patterns of layer or node names, each with the tactic that those layers must take.
+  std::vector<std::pair<std::string, std::string>> layer_tactics{};
+  /// Makes up the ranges that `calibration` lacks. Such an engine has the speed of a calibrated
+  /// one and wrong results, and loads only with `LoadOptions::allow_timing_only`.
+  bool timing_only = false;
+  /// How often each race between tactics is run. The times are averaged.
+  int timing_repeats = 1;
+  /// Whether a GPU may run independent layers side by side.
+  bool overlap_layers = true;
 };
 
 struct LoadOptions {
@@ -145,6 +171,7 @@ struct LoadOptions {
   LogCallback log{};
   ProgressCallback progress{};
   std::size_t memory_budget = 0;
+  bool allow_timing_only = false;
 };
 
 struct RefitOptions {

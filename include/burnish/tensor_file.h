@@ -18,4 +18,12 @@ BURNISH_API std::map<std::string, Tensor> load_tensors(const std::filesystem::pa
 /// Writes a .npy file atomically. NumPy has no bfloat16, so that is written as float32.
 BURNISH_API void save_tensor(const std::filesystem::path& path, const Tensor& tensor);
 
+/// Writes a .npz file in the same way.
+BURNISH_API void save_tensors(const std::filesystem::path& path,
+                              const std::map<std::string, Tensor>& tensors);
+
+/// Reads a file that holds nothing but the elements, as `numpy.ndarray.tofile` writes them.
+BURNISH_API Tensor load_raw_tensor(const std::filesystem::path& path, DType dtype,
+                                   const Shape& shape);
+
 }  // namespace burnish

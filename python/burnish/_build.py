@@ -48,6 +48,9 @@ def build(
     calibration: Calibration | Samples | None = None,
     calibration_method: str = "mse",
     lifted_layers: Sequence[LiftedLayer] = (),
+    reuse: Path | None = None,
+    retune: bool = True,
+    layer_tactics: Mapping[str, str] | None = None,
 ) -> Engine:
     """Optimizes an ONNX model and tunes it for one device.
 
@@ -76,6 +79,9 @@ def build(
             .npz files, a `Calibration`, or the path of a calibration cache.
         calibration_method: As `calibrate` takes it.
         lifted_layers: Nodes to leave out by their exact names, as the accuracy guard chose them.
+        reuse: An earlier engine file. Its tactics compete again, and lose only to a clear win.
+        retune: If false, the tactics of `reuse` are taken as they are.
+        layer_tactics: By pattern of layer or node names, the tactic that those layers must take.
     """
     check_use(quantize, calibration, calibration_method)
     network = native_network(model)
@@ -99,6 +105,9 @@ def build(
             in_place_outputs=in_place_outputs,
             quantize=quantize,
             lifted_layers=lifted_layers,
+            reuse=reuse,
+            retune=retune,
+            layer_tactics=layer_tactics,
         )
         ranges = known_ranges(calibration)
         if ranges is None:
@@ -165,12 +174,14 @@ def load(
     timing_cache: Path | None = None,
     progress: Progress = True,
     memory_budget: int = 0,
+    allow_timing_only: bool = False,
 ) -> Engine | Any:
     """Loads an engine file onto any device. For a folder from `save`, it does as `load_model`.
 
     `tune` says what to do if the file holds no tuning for that device: time the "missing" layers,
-    "never" time and take the cost model's guess, or raise an "error". The other options are those
-    of `build`.
+    "never" time and take the cost model's guess, or raise an "error". An engine whose ranges were
+    made up gives wrong results, and needs `allow_timing_only`. The other options are those of
+    `build`.
     """
     if os.path.isdir(check.path("the engine", path)):
         from burnish._speedster import load_model
@@ -193,5 +204,6 @@ def load(
             check.path("timing_cache", timing_cache or ""),
             report,
             check.count("memory_budget", memory_budget, bits=63),
+            bool(allow_timing_only),
         )
     return Engine(native)

@@ -114,8 +114,8 @@ class Engine:
         """The steps of a run under one profile, in order."""
         rows = self._native.layers(check.count("profile", profile))
         return [
-            LayerInfo(kind, tactic, dtype, tuple(sources), microseconds)
-            for kind, tactic, dtype, sources, microseconds in rows
+            LayerInfo(kind, tactic, dtype, tuple(sources), microseconds, name)
+            for kind, tactic, dtype, sources, microseconds, name in rows
         ]
 
     def save(self, path: check.Path) -> None:
@@ -231,14 +231,16 @@ class Engine:
         seconds: float = 3,
         iterations: int = 10,
         transfers: bool = True,
+        streams: int = 1,
     ) -> BenchmarkResult:
         """Measures for at least `seconds` and at least `iterations` runs.
 
         `inputs` are host arrays. One that is left out gets random values, in its entry of `shapes`
-        or else the first profile's `opt`. Without `transfers` the data stays on the GPU.
+        or else the first profile's `opt`. Without `transfers` the data stays on the GPU. Each
+        of the `streams` has a context of its own, and makes at least `iterations` runs.
         """
         arrays = _borrow_all(inputs)
-        runs, throughput, used, phases = self._native.benchmark(
+        runs, throughput, used, phases, warnings = self._native.benchmark(
             _views(arrays),
             {
                 name: check.shape(f'shapes["{name}"]', shape)
@@ -248,10 +250,17 @@ class Engine:
             seconds,
             check.count("iterations", iterations),
             bool(transfers),
+            check.count("streams", streams),
         )
+        latency, enqueue, upload, compute, download = (Distribution(*phase) for phase in phases)
         return BenchmarkResult(
             runs,
             throughput,
             {name: tuple(shape) for name, shape in used.items()},
-            *(Distribution(*phase) for phase in phases),
+            latency,
+            enqueue,
+            upload,
+            compute,
+            download,
+            tuple(warnings),
         )

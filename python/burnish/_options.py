@@ -43,4 +43,7 @@ def native_options(report: Report, **given: Any) -> _core.BuildOptions:
         "none" if quantize is None else check.text("quantize", quantize),
         option("calibration", Calibration())._rows(),
         lifted(option("lifted_layers", ())),
+        check.path("reuse", option("reuse") or ""),
+        bool(option("retune", True)),
+        list(check.texts_by_name("layer_tactics", option("layer_tactics")).items()),
     )

@@ -38,6 +38,7 @@ class LayerInfo:
     dtype: str
     sources: tuple[str, ...]
     tuned_microseconds: float
+    name: str
 
 
 class LiftedLayer(NamedTuple):
@@ -96,7 +97,10 @@ class Distribution:
 
 @dataclass(frozen=True)
 class BenchmarkResult:
-    """`throughput` is in runs per second. `latency` is compute plus the two transfers."""
+    """`throughput` is in runs per second. `latency` is compute plus the two transfers.
+
+    `warnings` says if the result is unstable, or bound by enqueue or by transfers.
+    """
 
     iterations: int
     throughput: float
@@ -106,3 +110,4 @@ class BenchmarkResult:
     host_to_device: Distribution
     compute: Distribution
     device_to_host: Distribution
+    warnings: tuple[str, ...]

@@ -17,6 +17,7 @@ struct ApiAccess {
   static Engine engine(std::shared_ptr<const CompiledModel> model) {
     return Engine(std::move(model));
   }
+  static Network network(onnx::Model model);
   static Context context(std::unique_ptr<runtime::Session> session);
 };
 

@@ -7,16 +7,12 @@
 #include "burnish/calibration.h"
 #include "core/fail.h"
 #include "core/file.h"
+#include "core/text.h"
 
 namespace burnish {
 namespace {
 
 constexpr std::string_view kBlanks = " \t\r";
-
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
-  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
-}
 
 template <class Number>
 bool parse_whole(std::string_view text, Number& number, int base) {
@@ -26,16 +22,11 @@ bool parse_whole(std::string_view text, Number& number, int base) {
 }
 
 std::map<std::string, float> read_lines(std::string_view text) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
-    fail("it is UTF-16; save it as UTF-8");
   std::map<std::string, float> values;
   bool has_header = false;
-  for (size_t number = 1; !text.empty(); ++number) {
-    const size_t length = std::min(text.find_first_of("\r\n"), text.size());
-    const std::string_view line = trimmed(text.substr(0, length));
-    text.remove_prefix(
-        std::min(length + (text.substr(length).starts_with("\r\n") ? 2 : 1), text.size()));
+  const std::vector<std::string_view> lines = lines_of(text);
+  for (size_t number = 1; number <= lines.size(); ++number) {
+    const std::string_view line = trimmed(lines[number - 1]);
     if (line.empty()) continue;
     if (!has_header) {
       if (!line.starts_with("TRT-")) break;
@@ -71,7 +62,7 @@ std::map<std::string, float> read_lines(std::string_view text) {
 Calibration load_calibration(const std::filesystem::path& path) {
   const MappedFile file(path);
   return with_location(path.string(), [&] {
-    const std::map<std::string, float> values = read_lines(file.bytes());
+    const std::map<std::string, float> values = read_lines(decode_text(file.bytes()));
     Calibration calibration;
     for (const auto& [name, value] : values) {
       const size_t hash = name.rfind('#');

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "analysis/benchmark.h"
+#include "analysis/layers.h"
 #include "api/access.h"
 #include "builder/engine_file.h"
 #include "builder/pipeline.h"
@@ -19,12 +20,8 @@ std::vector<TensorInfo> describe(const runtime::Module& module,
                                  const std::vector<runtime::Port>& ports) {
   std::vector<TensorInfo> infos;
   for (const runtime::Port& port : ports) {
-    TensorInfo& info = infos.emplace_back(TensorInfo{port.name, port.type.dtype});
-    if (port.overwrites >= 0) info.overwrites = module.inputs[port.overwrites].name;
-    for (const Dim size : port.type.shape) {
-      info.shape.push_back(size.is_constant() ? size.value() : -1);
-      info.axes.push_back(to_string(size));
-    }
+    infos.push_back(analysis::describe_tensor(port.name, port.type.dtype, port.type.shape));
+    if (port.overwrites >= 0) infos.back().overwrites = module.inputs[port.overwrites].name;
   }
   return infos;
 }
@@ -122,22 +119,9 @@ std::vector<Profile> Engine::profiles() const {
 }
 
 std::vector<LayerInfo> Engine::layers(std::size_t profile) const {
-  const std::vector<runtime::Variant>& variants = model_->module.variants;
-  if (profile >= variants.size()) {
-    fail("the engine has no profile {}; it has {}, numbered from 0", profile, variants.size());
-  }
   std::vector<LayerInfo> layers;
-  for (const runtime::Segment& segment : variants[profile].segments) {
-    for (size_t i = 0; i < segment.layers.size(); ++i) {
-      const kernel::Step& step = segment.program.steps[i];
-      const runtime::Layer& layer = segment.layers[i].front();
-      LayerInfo& info = layers.emplace_back(LayerInfo{
-          step.problem.kind(), layer.tactic, step.problem.dtype(), {}, layer.microseconds});
-      for (const std::uint32_t source : step.sources) {
-        info.sources.push_back(model_->portable.graph.source_names[source]);
-      }
-    }
-  }
+  for (analysis::PlannedLayer& layer : analysis::list_layers(*model_, profile))
+    layers.push_back(std::move(layer.info));
   return layers;
 }
 

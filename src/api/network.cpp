@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "api/access.h"
 #include "core/fail.h"
 #include "core/overloaded.h"
 #include "core/tensor.h"
@@ -83,6 +84,13 @@ Network Network::from_onnx(const std::filesystem::path& path) {
 Network Network::from_onnx_bytes(std::string bytes) {
   return Network(onnx::read_model_bytes(std::move(bytes)));
 }
+
+void Network::save(const std::filesystem::path& path) const {
+  if (is_subgraph_) fail("a subgraph is no model; save the network that holds it");
+  onnx::write_model(path, *model_);
+}
+
+Network ApiAccess::network(onnx::Model model) { return Network(std::move(model)); }
 
 onnx::Model& Network::edit() {
   require_defined_here(family_ != nullptr);

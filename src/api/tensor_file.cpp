@@ -4,10 +4,20 @@
 #include "core/fail.h"
 #include "core/file.h"
 #include "core/npy.h"
+#include "core/tensor.h"
 #include "core/zip.h"
 #include "onnx/model.h"
 
 namespace burnish {
+namespace {
+
+Tensor for_numpy(const Tensor& tensor) {
+  const DType dtype = tensor.dtype();
+  const bool real = dtype == DType::bfloat16 || is_narrow_float(dtype);
+  return tensor.converted(real ? DType::float32 : is_narrow(dtype) ? DType::int8 : dtype);
+}
+
+}  // namespace
 
 Tensor load_tensor(const std::filesystem::path& path) {
   const MappedFile file(path);
@@ -37,15 +47,36 @@ std::map<std::string, Tensor> load_tensors(const std::filesystem::path& path) {
 }
 
 void save_tensor(const std::filesystem::path& path, const Tensor& tensor) {
-  const DType dtype = tensor.dtype();
-  const bool real = dtype == DType::bfloat16 || is_narrow_float(dtype);
-  const Tensor stored = tensor.converted(real               ? DType::float32
-                                         : is_narrow(dtype) ? DType::int8
-                                                            : dtype);
+  const Tensor stored = for_numpy(tensor);
   AtomicFile file(path);
   file.append(npy_header(stored.dtype(), stored.shape()));
   file.append({stored.data<char>(), stored.bytes()});
   file.commit();
+}
+
+void save_tensors(const std::filesystem::path& path, const std::map<std::string, Tensor>& tensors) {
+  ZipWriter archive(path);
+  for (const auto& [name, tensor] : tensors) {
+    const Tensor stored = for_numpy(tensor);
+    archive.add(name + ".npy", npy_header(stored.dtype(), stored.shape()),
+                {stored.data<char>(), stored.bytes()});
+  }
+  archive.commit();
+}
+
+Tensor load_raw_tensor(const std::filesystem::path& path, DType dtype, const Shape& shape) {
+  const MappedFile file(path);
+  const size_t needed = element_count(shape) * size_of(dtype);
+  if (file.bytes().size() != needed) {
+    fail("{}: it has {} bytes, but {} of {} takes {}; {}", path.string(), file.bytes().size(),
+         to_string(shape), to_string(dtype), needed,
+         file.bytes().starts_with(kNpyMagic) ? "it is a .npy file, so write it with tofile instead"
+                                             : "check the shape and the type");
+  }
+  // Any byte but 0 is true.
+  const Tensor bytes(dtype == DType::boolean ? DType::uint8 : dtype, shape, file.bytes().data(),
+                     nullptr);
+  return dense_copy(bytes.view()).converted(dtype);
 }
 
 }  // namespace burnish

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "backend/code_cache.h"
-#include "burnish/tensor.h"
+#include "burnish/options.h"
 #include "kernel/lower.h"
 
 namespace burnish::backend {
@@ -45,6 +45,13 @@ struct Call {
   /// By slot: a position in the addresses given to Executable::run, or -1.
   std::vector<int> ports;
   void* workspace = nullptr;
+  const char* layer = "";  ///< Its name in a profiler's timeline.
+};
+
+struct LinkOptions {
+  bool replays = true;       ///< Whether the launches are cached in a graph.
+  bool side_by_side = true;  ///< Whether independent calls may overlap.
+  bool timed = false;        ///< Whether it notes when each call ends.
 };
 
 /// A launch list. One thread uses it at a time.
@@ -57,6 +64,9 @@ class Executable {
 
   /// `ports` are dense, 16-byte-aligned memory on the device. They may differ from run to run.
   virtual void run(std::span<void* const> ports, Stream stream) = 0;
+  /// If it is timed: waits, and gives the milliseconds of each call in each run since the last
+  /// time.
+  virtual std::vector<double> take_times() { return {}; }
 };
 
 /// Marks points in a stream.
@@ -68,9 +78,9 @@ class Stopwatch {
   virtual ~Stopwatch() = default;
 
   virtual void mark(Stream stream) = 0;
-  /// Waits for the last mark, returns the milliseconds between neighbouring marks, and forgets
-  /// them.
-  virtual std::vector<double> laps() = 0;
+  /// Waits for the oldest `count` stretches between neighbouring marks, and gives the milliseconds
+  /// of each. The mark that ends them is then the oldest.
+  virtual std::vector<double> laps(std::size_t count) = 0;
 };
 
 struct SearchOptions {
@@ -96,6 +106,10 @@ class Backend {
   /// The hardware that tuning records hold for, such as "NVIDIA H100 80GB HBM3 sm_90".
   virtual std::string fingerprint() const = 0;
   virtual kernel::Target target() const = 0;
+  virtual Facts hardware() const { return {{"Device", fingerprint()}}; }
+  /// The versions of the driver, and of the libraries that this process has loaded.
+  virtual Facts software() const { return {}; }
+  virtual Ceilings ceilings() { return {}; }
 
   /// Device memory, aligned to at least 64 bytes. Freeing it waits for the work that uses it.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
@@ -115,7 +129,8 @@ class Backend {
   /// Runs a plugin's code with this device current.
   virtual void with_device(const std::function<void()>& work) { work(); }
   virtual std::shared_ptr<void> create_stream() = 0;
-  virtual std::unique_ptr<Stopwatch> create_stopwatch() = 0;
+  /// Unless it `spins`, it sleeps while it waits.
+  virtual std::unique_ptr<Stopwatch> create_stopwatch(bool spins) = 0;
 
   /// Tactic names, the likeliest first, and exactly one at level 0. The first is a kernel of our
   /// own that cannot fail.
@@ -132,7 +147,8 @@ class Backend {
   virtual void end_tuning() {}
 
   /// The routines must outlive the result. It never compiles or times.
-  virtual std::unique_ptr<Executable> link(std::span<const Call> calls, const Sizes& sizes) = 0;
+  virtual std::unique_ptr<Executable> link(std::span<const Call> calls, const Sizes& sizes,
+                                           const LinkOptions& options) = 0;
 };
 
 }  // namespace burnish::backend

@@ -48,4 +48,13 @@ std::shared_ptr<backend::Backend> open_device(const std::string& name, int threa
   return backend;
 }
 
+std::vector<Quantization> fast_quantizations(const kernel::Target& target) {
+  using enum Quantization;
+  std::vector<Quantization> all;
+  if (target.multiplies_fp8) all.push_back(fp8);
+  if (target.multiplies_int8) all.push_back(int8);
+  if (target.unpacks_weights) all.insert(all.end(), {int8_weights, int4_weights});
+  return all;
+}
+
 }  // namespace burnish::builder

@@ -15,4 +15,7 @@ std::shared_ptr<backend::Backend> open_device(const std::string& name, int threa
                                               const Reporter& reporter,
                                               std::size_t memory_budget = 0);
 
+/// Those that the target has kernels for, the likeliest to be fastest first.
+std::vector<Quantization> fast_quantizations(const kernel::Target& target);
+
 }  // namespace burnish::builder

@@ -112,13 +112,8 @@ class Guard {
   }
 
   std::vector<Quantization> quantizations() const {
-    using enum Quantization;
-    if (base_.quantize != none) return {base_.quantize};
-    std::vector<Quantization> all;
-    if (target_.multiplies_fp8) all.push_back(fp8);
-    if (target_.multiplies_int8) all.push_back(int8);
-    if (target_.unpacks_weights) all.insert(all.end(), {int8_weights, int4_weights});
-    return all;
+    if (base_.quantize != Quantization::none) return {base_.quantize};
+    return builder::fast_quantizations(target_);
   }
 
   BuildOptions options_for(const Trial& trial) const {

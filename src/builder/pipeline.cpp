@@ -7,11 +7,11 @@
 
 #include "builder/device_choice.h"
 #include "builder/engine_file.h"
+#include "builder/layer_names.h"
 #include "builder/memory_budget.h"
 #include "builder/planner.h"
 #include "builder/sections.h"
-#include "builder/timing_cache.h"
-#include "builder/tuner.h"
+#include "builder/tactic_choice.h"
 #include "builder/tuning_sizes.h"
 #include "builder/weight_upload.h"
 #include "core/fail.h"
@@ -21,6 +21,7 @@
 #include "passes/in_place_outputs.h"
 #include "passes/pad_outputs.h"
 #include "passes/passes.h"
+#include "quantize/plan.h"
 #include "quantize/quantize.h"
 
 namespace burnish::builder {
@@ -62,6 +63,12 @@ void check_options(const BuildOptions& options) {
       fail("the calibration of \"{}\" is negative or not finite; calibrate again", name);
     }
   }
+  if (options.timing_repeats < 1)
+    fail("the timing repeats are {}; use 1 or more", options.timing_repeats);
+  if (!options.retune && options.reuse.empty())
+    fail("without retuning there is nothing to replay; name an engine to reuse");
+  if (options.timing_only && !quantize::codes_activations(options.quantize))
+    fail("only int8 and fp8 have ranges to make up; ask for one of them, or not for timing only");
   check_timing_cache_path(options.timing_cache);
 }
 
@@ -91,9 +98,7 @@ void warn_of_idle_quantization(const PortableModel& model, const backend::Backen
   const Quantization asked = model.options.quantize;
   if (asked == Quantization::none) return;
   const kernel::Target target = backend.target();
-  const bool served = asked == Quantization::int8  ? target.multiplies_int8
-                      : asked == Quantization::fp8 ? target.multiplies_fp8
-                                                   : target.unpacks_weights;
+  const bool served = std::ranges::count(fast_quantizations(target), asked) > 0;
   const auto in_halves = [](const ir::Node& node) { return is_half(node.type.dtype); };
   if (!served) {
     reporter.log(
@@ -122,6 +127,7 @@ runtime::Variant lower(const PortableModel& model, const ops::SizeProfile& profi
       plan_variant(fixed.empty() ? model.graph : ir::everywhere(model.graph, specialize), backend,
                    model.keeps_weights_apart);
   variant.sizes = profile;
+  name_layers(variant, model.graph.source_names);
   return variant;
 }
 
@@ -131,77 +137,6 @@ std::vector<runtime::Port> ports_of(const ir::Graph& graph, const std::vector<ir
   for (const ir::Port& port : ports)
     typed.push_back({port.name, graph[port.node].type, port.overwrites});
   return typed;
-}
-
-/// A layer that waits for the tuner's choice.
-struct Request {
-  std::vector<runtime::Layer>* layers = nullptr;
-  size_t number = 0;
-  int64_t work = 0;
-};
-
-/// Sizes that are guessed, or spread over a range, may be ones that the model would refuse. A
-/// kernel must never run at those, so the first of `points` is then not timed and the others are
-/// left out.
-void request_layers(runtime::Segment& segment, const std::vector<Sizes>& points,
-                    const ir::SourceNames& names, Tuner& tuner, std::vector<Request>& requests) {
-  const std::vector<kernel::Step>& steps = segment.program.steps;
-  segment.layers.resize(steps.size());
-  for (const Sizes& sizes : points) {
-    const bool first = &sizes == points.data();
-    const bool valid = std::ranges::all_of(segment.assumptions,
-                                           [&](const auto& each) { return each.holds(sizes); });
-    for (size_t i = 0; i < steps.size(); ++i) {
-      const kernel::Problem& problem = steps[i].problem;
-      const bool timed = valid && std::ranges::all_of(problem.slots, [&](const kernel::Slot& slot) {
-                           return evaluate(slot.elements, sizes) > 0;
-                         });
-      if (!first && (!timed || problem.symbols().empty())) continue;
-      requests.push_back({&segment.layers[i],
-                          tuner.add(problem, sizes, names.first_of(steps[i].sources), timed),
-                          evaluate(problem.slots[problem.written_slot()].elements, sizes)});
-    }
-  }
-}
-
-void choose_tactics(CompiledModel& model, const LoadOptions& options, size_t room,
-                    const Reporter& reporter) {
-  const bool cached = !options.timing_cache.empty();
-  Tuning known = cached ? read_timing_cache(options.timing_cache, reporter) : Tuning{};
-  known.merge(model.tuning);
-  backend::Backend& backend = *model.module.backend;
-  Tuner tuner(backend, model.portable.search, options.tune, known, reporter, room);
-  const ir::Graph& graph = model.portable.graph;
-  std::vector<Request> requests;
-  for (runtime::Variant& variant : model.module.variants) {
-    std::vector<Sizes> points = backend.target().tunes_across_ranges
-                                    ? spread_over(variant.sizes)
-                                    : std::vector{variant.sizes.opt};
-    for (Sizes& sizes : points) sizes = with_typical_sizes(graph, std::move(sizes));
-    for (runtime::Segment& segment : variant.segments) {
-      request_layers(segment, points, graph.source_names, tuner, requests);
-    }
-  }
-  const auto update_cache = [&](const Reporter& to) {
-    if (cached && !tuner.was_short_of_memory()) {
-      update_timing_cache(options.timing_cache, tuner.chosen(), to);
-    }
-  };
-  try {
-    tuner.run();
-  } catch (...) {
-    update_cache({});
-    throw;
-  }
-  update_cache(reporter);
-
-  for (const Request& request : requests) {
-    const Choice& choice = tuner.choice(request.number);
-    request.layers->push_back({choice.routine, choice.tactic, choice.microseconds, request.work});
-  }
-  model.tuning.merge(tuner.chosen());
-  model.stats.tactics_timed = tuner.tactics_timed();
-  model.stats.kernels_compiled = tuner.kernels_compiled();
 }
 
 std::vector<std::string> describe_ports(const ir::Graph& graph,
@@ -253,7 +188,8 @@ ir::Graph import_graph(const onnx::Model& model, const ops::Signature& signature
 
 std::shared_ptr<CompiledModel> compile(PortableModel portable, Tuning tuning,
                                        std::shared_ptr<backend::Backend> backend,
-                                       const LoadOptions& options, WeightPolicy policy) {
+                                       const LoadOptions& options, WeightPolicy policy,
+                                       const Guidance& guidance) {
   const Reporter reporter{options.log, options.progress};
   const MemoryBudget budget(*backend, options.memory_budget);
   auto model = std::make_shared<CompiledModel>();
@@ -263,12 +199,13 @@ std::shared_ptr<CompiledModel> compile(PortableModel portable, Tuning tuning,
   runtime::Module& module = model->module;
   module = {std::move(backend), ports_of(graph, graph.inputs), ports_of(graph, graph.outputs),
             input_requirements(graph)};
+  module.overlaps_layers = model->portable.options.overlap_layers;
 
   for (const ops::SizeProfile& profile : model->portable.profiles) {
     module.variants.push_back(lower(model->portable, profile, *module.backend));
   }
   const size_t least = fit_to_budget(module, graph, policy, budget).total();
-  choose_tactics(*model, options, budget.bytes - least, reporter);
+  choose_tactics(*model, options, guidance, budget.bytes - least, reporter);
   const MemoryNeeds needs = fit_to_budget(module, graph, policy, budget);
   if (std::ranges::any_of(model->portable.sections, [](auto& each) { return is_lent(*each); })) {
     reporter.log(LogLevel::info, explain_choice(needs, budget));
@@ -288,18 +225,22 @@ std::shared_ptr<const CompiledModel> build(const onnx::Model& model, const Build
   const Clock::time_point start = Clock::now();
   const Reporter reporter{options.log, options.progress};
   check_options(options);
+  EngineFile earlier = options.reuse.empty() ? EngineFile{} : read_engine_file(options.reuse);
   auto backend = open_device(options.device, options.threads, reporter, options.memory_budget);
   const bool borrows =
       expects_to_borrow(model, options, backend->device(), {*backend, options.memory_budget});
   const auto compiled = with_location(model.origin, [&] {
     PortableModel portable = optimize(model, options, borrows, reporter);
     warn_of_idle_quantization(portable, *backend, reporter);
+    // For the same graph, what the earlier engine knows of other devices holds too.
+    if (!options.retune && portable.encoded == earlier.model.encoded) known.merge(earlier.tuning);
     return compile(std::move(portable), std::move(known), std::move(backend),
                    {.timing_cache = options.timing_cache,
                     .log = options.log,
                     .progress = options.progress,
                     .memory_budget = options.memory_budget},
-                   options.weights);
+                   options.weights,
+                   {std::move(earlier.tuning), options.retune, options.timing_repeats, true});
   });
   compiled->stats.seconds = seconds_since(start);
   return compiled;
@@ -310,6 +251,13 @@ std::shared_ptr<const CompiledModel> load(const std::filesystem::path& path,
   const Clock::time_point start = Clock::now();
   check_timing_cache_path(options.timing_cache);
   EngineFile file = read_engine_file(path);
+  if (file.model.options.timing_only && !options.allow_timing_only) {
+    fail(
+        "{}: it was quantized with made-up ranges, so its results are wrong and it serves only for "
+        "timing\n  rebuild it with a calibration, or load it all the same with --allow-timing-only "
+        "or allow_timing_only",
+        path.string());
+  }
   auto backend = open_device(options.device, options.threads, {options.log, options.progress},
                              options.memory_budget);
   const auto compiled = with_location(path.string(), [&] {

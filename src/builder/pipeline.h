@@ -43,7 +43,8 @@ ir::Graph import_graph(const onnx::Model& model, const ops::Signature& signature
 std::shared_ptr<CompiledModel> compile(PortableModel portable, Tuning tuning,
                                        std::shared_ptr<backend::Backend> backend,
                                        const LoadOptions& options,
-                                       WeightPolicy policy = WeightPolicy::copy);
+                                       WeightPolicy policy = WeightPolicy::copy,
+                                       const Guidance& guidance = {});
 
 inline std::shared_ptr<const runtime::Module> module_of(
     const std::shared_ptr<const CompiledModel>& model) {

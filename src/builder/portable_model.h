@@ -22,6 +22,7 @@ struct PortableModel {
   /// Whether large weights are to stay as they are, neither merged nor scaled, so that they can be
   /// borrowed. It is stored, since a load must lower the graph as its build did.
   bool keeps_weights_apart = false;
+  std::string producer;
   /// The model section, from which the members above were read.
   std::string encoded;
   /// The weight sections in order. The graph's large constants are views of them.

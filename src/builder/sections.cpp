@@ -4,11 +4,11 @@
 #include <array>
 #include <map>
 
-#include "builder/container.h"
+#include "builder/flat.h"
+#include "burnish/engine.h"
 #include "core/fail.h"
 #include "core/strides.h"
 #include "core/tensor.h"
-#include "engine_generated.h"
 #include "ir/origin.h"
 #include "ir/scopes.h"
 #include "ir/text.h"
@@ -16,70 +16,11 @@
 namespace burnish::builder {
 namespace {
 
-using flatbuffers::FlatBufferBuilder;
-using flatbuffers::Offset;
-
 constexpr std::array<std::string_view, 3> kConstraintKinds{"equal", "at_most", "broadcasts_to"};
 
-/// A vector of what `encode` makes of each item.
-template <class Items, class Encode>
-auto encode_each(FlatBufferBuilder& out, const Items& items, const Encode& encode) {
-  std::vector<decltype(encode(*items.begin()))> encoded;
-  encoded.reserve(items.size());
-  for (const auto& item : items) encoded.push_back(encode(item));
-  return out.CreateVector(encoded);
-}
-
-template <class T>
-std::vector<T> numbers(const flatbuffers::Vector<T>* stored) {
-  return {stored->begin(), stored->end()};
-}
-
-std::vector<std::string> strings(const flatbuffers::Vector<Offset<flatbuffers::String>>* stored) {
-  std::vector<std::string> texts;
-  for (const flatbuffers::String* text : *stored) texts.push_back(text->str());
-  return texts;
-}
-
-template <class Root>
-std::string finish(FlatBufferBuilder& out, Offset<Root> root) {
-  out.Finish(root);
-  return {reinterpret_cast<const char*>(out.GetBufferPointer()), out.GetSize()};
-}
-
-template <class Root>
-const Root& verified(std::string_view bytes) {
-  // Each level of bodies takes two.
-  constexpr flatbuffers::uoffset_t kDeepest = 256;
-  if (bytes.size() >= FLATBUFFERS_MAX_BUFFER_SIZE) fail_damaged("its metadata is too large");
-  // A table takes at least four bytes, so this limit never refuses a true file.
-  const auto most_tables = static_cast<flatbuffers::uoffset_t>(bytes.size());
-  flatbuffers::Verifier verifier(reinterpret_cast<const std::uint8_t*>(bytes.data()), bytes.size(),
-                                 kDeepest, most_tables);
-  if (!verifier.VerifyBuffer<Root>(nullptr)) fail_damaged("its metadata is malformed");
-  return *flatbuffers::GetRoot<Root>(bytes.data());
-}
-
-// Offsets are made one statement at a time: the order of arguments would vary with the compiler.
-Offset<schema::Pair> encode_pair(FlatBufferBuilder& out, const std::string& name,
-                                 const std::string& value) {
-  const auto first = out.CreateSharedString(name);
-  return schema::CreatePair(out, first, out.CreateSharedString(value));
-}
-
-Offset<schema::Search> encode_search(FlatBufferBuilder& out, const backend::SearchOptions& search) {
-  return schema::CreateSearch(out, search.level, search.workspace_limit,
-                              out.CreateVectorOfStrings(search.disabled_libraries));
-}
-
-backend::SearchOptions decode_search(const schema::Search& stored) {
-  return {stored.level(), stored.workspace_limit(), strings(stored.disabled_libraries())};
-}
-
 std::map<std::string, std::string> pairs(const flatbuffers::Vector<Offset<schema::Pair>>& stored) {
-  std::map<std::string, std::string> result;
-  for (const schema::Pair* pair : stored) result[pair->name()->str()] = pair->value()->str();
-  return result;
+  const Facts all = decode_pairs(stored);
+  return {all.begin(), all.end()};
 }
 
 void decode_quantization(const schema::Options& stored, BuildOptions& options) {
@@ -114,6 +55,10 @@ BuildOptions decode_options(const schema::Options& stored) {
     options.in_place_outputs = pairs(*stored.in_place_outputs());
   }
   decode_quantization(stored, options);
+  if (stored.layer_tactics() != nullptr)
+    options.layer_tactics = decode_pairs(*stored.layer_tactics());
+  options.timing_only = stored.timing_only();
+  options.overlap_layers = stored.overlap_layers();
   if (stored.profiles() == nullptr) return options;
   for (const schema::GivenProfile* given : *stored.profiles()) {
     Profile& profile = options.profiles.emplace_back();
@@ -145,9 +90,12 @@ class ModelEncoder {
     const auto names = out_.CreateVectorOfStrings(graph_.source_names.all());
     const auto ranges = all(profiles);
     const auto data_symbols = all(ir::data_symbols(graph_));
-    return finish(out_, schema::CreateModel(out_, symbols, weights, nodes, inputs, outputs,
-                                            constraints, names, ranges,
-                                            table(options, keeps_weights_apart), data_symbols));
+    const auto tensor_names = out_.CreateVectorOfStrings(graph_.source_names.tensors());
+    const auto producer = out_.CreateString(version());
+    return finish(
+        out_, schema::CreateModel(out_, symbols, weights, nodes, inputs, outputs, constraints,
+                                  names, ranges, table(options, keeps_weights_apart), data_symbols,
+                                  tensor_names, producer));
   }
 
   const std::vector<ir::WeightRef>& sections() const { return sections_; }
@@ -195,7 +143,9 @@ class ModelEncoder {
     const auto operands = out_.CreateVector(node.inputs);
     const auto sources = out_.CreateVector(node.sources);
     const auto bodies = ir::bodies_of(node.op).empty() ? 0 : all(ir::bodies_of(node.op));
-    return schema::CreateNode(out_, primitive, attributes, operands, sources, weight, bodies);
+    const auto tensors = node.tensors.empty() ? 0 : out_.CreateVector(node.tensors);
+    return schema::CreateNode(out_, primitive, attributes, operands, sources, weight, bodies,
+                              tensors);
   }
 
   Offset<schema::Body> table(const ir::Body& body) {
@@ -259,12 +209,14 @@ class ModelEncoder {
     const auto quantize = out_.CreateString(to_string(options.quantize));
     const auto calibration = all(options.calibration);
     const auto lifted = all(options.lifted_layers);
+    const auto tactics = encode_pairs(out_, options.layer_tactics);
     backend::SearchOptions search{options.optimization_level, options.workspace_limit,
                                   options.disabled_libraries};
     std::ranges::sort(search.disabled_libraries);
     return schema::CreateOptions(out_, precision, layers, formats, encode_search(out_, search),
                                  profiles, padded, in_place, keeps_weights_apart, quantize,
-                                 calibration, lifted);
+                                 calibration, lifted, tactics, options.timing_only,
+                                 options.overlap_layers);
   }
 
   FlatBufferBuilder out_;
@@ -296,6 +248,10 @@ class ModelDecoder {
     for (const schema::Weight* weight : *stored_.weights())
       weights_.push_back(read(*weight, source));
     for (const std::string& name : strings(stored_.source_names())) names_.add(name);
+    if (stored_.tensor_names() != nullptr) {
+      for (const std::string& name : strings(stored_.tensor_names())) names_.add_tensor(name);
+    }
+    model_.producer = flatbuffers::GetString(stored_.producer());
     model_.graph = read_graph(stored_);
     read_overwrites();
     check_input_sizes();
@@ -387,6 +343,11 @@ class ModelDecoder {
       require(source < names_.all().size(), "a node has an unknown source");
     }
     graph.add(std::move(op), numbers(node.operands()), numbers(node.sources()));
+    if (node.tensors() == nullptr) return;
+    for (const std::uint32_t tensor : *node.tensors()) {
+      require(tensor < names_.tensors().size(), "a node has an unknown tensor");
+      graph.nodes.back().tensors.push_back(tensor);
+    }
   }
 
   static ir::Port read(const schema::Port& port, const ir::Graph& graph) {
@@ -473,37 +434,6 @@ PortableModel decode_model(std::string_view bytes, const WeightSource& weights) 
   PortableModel model = ModelDecoder(verified<schema::Model>(bytes)).decode(weights);
   model.encoded = bytes;
   return model;
-}
-
-std::string encode_tuning(const Tuning& tuning) {
-  FlatBufferBuilder out;
-  const auto records = encode_each(out, tuning.records, [&](const auto& entry) {
-    const Record& record = entry.second;
-    const auto problem = out.CreateString(entry.first);
-    const auto device = out.CreateSharedString(record.device);
-    const auto tactic = out.CreateSharedString(record.tactic);
-    return schema::CreateRecord(out, problem, device, tactic, record.microseconds,
-                                encode_search(out, record.search));
-  });
-  const auto code = encode_each(out, tuning.code, [&](const auto& entry) {
-    const auto key = out.CreateString(entry.first);
-    return schema::CreateCode(out, key, out.CreateString(*entry.second));
-  });
-  return finish(out, schema::CreateTuning(out, records, code));
-}
-
-Tuning decode_tuning(std::string_view bytes) {
-  const auto& stored = verified<schema::Tuning>(bytes);
-  Tuning tuning;
-  for (const schema::Record* record : *stored.records()) {
-    tuning.records[record->problem()->str()] = {record->device()->str(), record->tactic()->str(),
-                                                record->microseconds(),
-                                                decode_search(*record->search())};
-  }
-  for (const schema::Code* code : *stored.code()) {
-    tuning.code[code->key()->str()] = std::make_shared<const std::string>(code->bytes()->str());
-  }
-  return tuning;
 }
 
 }  // namespace burnish::builder

@@ -14,6 +14,8 @@ namespace {
 
 /// Differences below this are noise, so the likelier candidate keeps them.
 constexpr double kTie = 1.02;
+/// What it takes to unseat an earlier engine's choice.
+constexpr double kClearWin = 1.05;
 
 /// Whether the search behind a record tried all that this one would, and nothing that it may not.
 bool covers(const backend::SearchOptions& recorded, const backend::SearchOptions& wanted) {
@@ -50,22 +52,30 @@ std::string shape_text(const kernel::Problem& problem, const Sizes& sizes) {
   return outer + " over " + to_string(evaluate(kernel::extents(problem.kernel.inner), sizes));
 }
 
+std::string outline_of(const kernel::Problem& problem, const Sizes& sizes) {
+  return fmt::format("{} {} {}", problem.kind(), to_string(problem.dtype()),
+                     shape_text(problem, sizes));
+}
+
 }  // namespace
 
 Tuner::Tuner(backend::Backend& backend, backend::SearchOptions search, TunePolicy policy,
-             const Tuning& known, const Reporter& reporter, size_t room)
+             const Tuning& known, const Guidance& guidance, const Reporter& reporter, size_t room)
     : backend_(backend),
       search_(std::move(search)),
       workspace_limit_(std::min(search_.workspace_limit, room)),
       policy_(policy),
       known_(known),
+      guidance_(guidance),
       reporter_(reporter),
       device_(backend.fingerprint()) {
-  for (const auto& [key, bytes] : known.code) code_.insert(key, *bytes);
+  for (const Tuning* tuning : {&known, &guidance.earlier}) {
+    for (const auto& [key, bytes] : tuning->code) code_.insert(key, *bytes);
+  }
 }
 
 size_t Tuner::add(const kernel::Problem& problem, const Sizes& opt, const std::string& source,
-                  bool timed) {
+                  bool timed, const std::string& forced) {
   Sizes sizes;
   std::string text = device_ + "\n" + problem.key();
   for (const Dim symbol : problem.symbols()) {
@@ -73,12 +83,14 @@ size_t Tuner::add(const kernel::Problem& problem, const Sizes& opt, const std::s
     text += fmt::format("\n{}={}", symbol.name(), sizes[symbol.name()]);
   }
   if (!timed) text += "\nuntimed";
+  if (!forced.empty()) text += "\nforced " + forced;
   const auto [entry, added] = numbers_.try_emplace(digest(text), tasks_.size());
-  if (added) tasks_.push_back({&problem, std::move(sizes), entry->first, source, timed});
+  if (added) tasks_.push_back({&problem, std::move(sizes), entry->first, source, timed, forced});
   return entry->second;
 }
 
 void Tuner::run() {
+  find_incumbents();
   restore();
   list_candidates();
   prepare_all("compiling");
@@ -91,6 +103,9 @@ void Tuner::run() {
     reporter_.progress("tuning", i + 1, open.size());
   }
   backend_.end_tuning();
+  const Tuning& source = guidance_.earlier.software.contains(device_) ? guidance_.earlier : known_;
+  const bool replayed = open.empty() && source.software.contains(device_);
+  chosen_.software[device_] = replayed ? source.software.at(device_) : backend_.software();
 }
 
 std::string Tuner::label(const Task& task) {
@@ -135,19 +150,68 @@ void Tuner::prepare_all(const std::string& phase) {
   reporter_.progress(phase, jobs.size(), jobs.size());
 }
 
+std::vector<std::string> Tuner::on_offer(const Task& task) const {
+  constexpr int kHighestLevel = 5;
+  std::vector<std::string> tactics = backend_.candidates(*task.problem, task.sizes, search_);
+  backend::SearchOptions widest = search_;
+  widest.level = kHighestLevel;
+  for (std::string& tactic : backend_.candidates(*task.problem, task.sizes, widest)) {
+    if (std::ranges::count(tactics, tactic) == 0) tactics.push_back(std::move(tactic));
+  }
+  return tactics;
+}
+
+void Tuner::find_incumbents() {
+  const auto is_usable = [&](const Record& record) {
+    return record.device == device_ &&
+           std::ranges::none_of(search_.disabled_libraries, [&](const std::string& library) {
+             return record.tactic.starts_with(library + ":");
+           });
+  };
+  const std::map<std::string, Record>& records = guidance_.earlier.records;
+  if (records.empty()) return;
+  std::multimap<std::string, const Record*> by_outline;
+  for (const auto& [key, record] : records) {
+    if (is_usable(record)) by_outline.emplace(record.outline, &record);
+  }
+  size_t found = 0;
+  for (Task& task : tasks_) {
+    if (const auto same = records.find(task.key); same != records.end()) {
+      if (is_usable(same->second)) task.incumbents = {&same->second};
+    } else if (task.timed && task.forced.empty()) {
+      // A problem that only looks alike may differ in what a tactic takes for granted.
+      const auto [first, last] = by_outline.equal_range(outline_of(*task.problem, task.sizes));
+      const auto offered = first == last ? std::vector<std::string>() : on_offer(task);
+      for (const auto& entry : std::ranges::subrange(first, last)) {
+        if (std::ranges::count(offered, entry.second->tactic) > 0)
+          task.incumbents.push_back(entry.second);
+      }
+    }
+    found += task.incumbents.empty() ? 0 : 1;
+  }
+  reporter_.log(found == 0 ? LogLevel::warning : LogLevel::info,
+                fmt::format("the reused engine has a choice for {} of {} distinct layers on {}",
+                            found, tasks_.size(), device_));
+}
+
+const Record* Tuner::record_to_replay(const Task& task) const {
+  if (!task.incumbents.empty())
+    return guidance_.retune && task.timed ? nullptr : task.incumbents.front();
+  const auto found = known_.records.find(task.key);
+  return found != known_.records.end() && covers(found->second.search, search_) ? &found->second
+                                                                                : nullptr;
+}
+
 void Tuner::restore() {
   for (Task& task : tasks_) {
-    const auto found = known_.records.find(task.key);
-    if (found != known_.records.end() && covers(found->second.search, search_)) {
-      task.candidates.push_back({found->second.tactic});
-    }
+    if (const Record* record = record_to_replay(task)) task.candidates.push_back({record->tactic});
   }
   prepare_all("loading kernels");
   for (Task& task : tasks_) {
     if (task.candidates.empty()) continue;
     const Candidate stored = std::move(task.candidates.front());
     task.candidates.clear();
-    const Record& record = known_.records.at(task.key);
+    const Record& record = *record_to_replay(task);
     if (!stored.routine) {
       log(task, stored.tactic, "the stored choice failed: " + stored.failure);
     } else if (stored.workspace <= workspace_limit_ ||
@@ -167,6 +231,15 @@ void Tuner::list_candidates() {
     if (policy_ == TunePolicy::never || !task.timed) search.level = 0;
     for (std::string& tactic : backend_.candidates(*task.problem, task.sizes, search)) {
       task.candidates.push_back({std::move(tactic)});
+    }
+    const auto enter = [&](const std::string& tactic) {
+      if (std::ranges::count(task.candidates, tactic, &Candidate::tactic) == 0)
+        task.candidates.push_back({tactic});
+    };
+    if (policy_ != TunePolicy::never && task.timed) {
+      for (const Record* incumbent : task.incumbents) enter(incumbent->tactic);
+      if (!task.forced.empty() && std::ranges::count(on_offer(task), task.forced) > 0)
+        enter(task.forced);
     }
     if (task.candidates.empty())
       fail<UnsupportedError>("{}: {} has no tactic for it", label(task), device_);
@@ -213,7 +286,8 @@ void Tuner::decide(Task& task) {
   if (runners.size() == 1 && eligible == 1) log(task, first.tactic, "the only candidate");
   const bool over_limit = choice.routine == first.routine && eligible < runners.size();
   if (!task.guessed) {
-    chosen_.records[task.key] = {device_, choice.tactic, choice.microseconds, search_};
+    chosen_.records[task.key] = {device_, choice.tactic, choice.microseconds, search_,
+                                 outline_of(*task.problem, task.sizes)};
   }
   adopt(task, std::move(choice));
   if (over_limit) {
@@ -225,13 +299,27 @@ void Tuner::decide(Task& task) {
   task.candidates.clear();
 }
 
-Choice Tuner::race(const Task& task, const std::vector<const Candidate*>& runners) {
+std::vector<backend::Measurement> Tuner::measure(const Task& task,
+                                                 const std::vector<const Candidate*>& runners) {
   std::vector<const backend::Routine*> routines;
   routines.reserve(runners.size());
   for (const Candidate* runner : runners) routines.push_back(runner->routine.get());
+  std::vector<backend::Measurement> means = backend_.measure(*task.problem, task.sizes, routines);
+  for (int repeat = 2; repeat <= guidance_.timing_repeats; ++repeat) {
+    const auto again = backend_.measure(*task.problem, task.sizes, routines);
+    for (size_t i = 0; i < means.size(); ++i) {
+      if (!again[i].microseconds) means[i] = again[i];
+      if (std::optional<double>& mean = means[i].microseconds)
+        *mean += (*again[i].microseconds - *mean) / repeat;
+    }
+  }
+  return means;
+}
+
+Choice Tuner::race(const Task& task, const std::vector<const Candidate*>& runners) {
   std::vector<backend::Measurement> results;
   try {
-    results = backend_.measure(*task.problem, task.sizes, routines);
+    results = measure(task, runners);
   } catch (const OutOfMemoryError& error) {
     const bool is_first = !std::exchange(short_of_memory_, true);
     reporter_.log(is_first ? LogLevel::warning : LogLevel::info,
@@ -255,6 +343,15 @@ Choice Tuner::race(const Task& task, const std::vector<const Candidate*>& runner
   }
   size_t winner = 0;
   while (times[winner] > best * kTie) ++winner;
+  double bar = best * kClearWin;
+  for (size_t i = 0; i < runners.size(); ++i) {
+    if (times[i] == kLost) continue;
+    const bool is_forced = runners[i]->tactic == task.forced;
+    const bool held = std::ranges::count(task.incumbents, runners[i]->tactic, &Record::tactic) > 0;
+    if (!is_forced && !(held && times[i] <= bar)) continue;
+    winner = i;
+    bar = is_forced ? 0 : times[i];
+  }
   const double time = results[winner].microseconds.value_or(0);
   log(task, runners[winner]->tactic, fmt::format("chosen, {:.2f} us", time));
   return {runners[winner]->routine, runners[winner]->tactic, time};

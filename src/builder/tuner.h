@@ -21,19 +21,22 @@ struct Choice {
 
 class Tuner {
  public:
-  /// `known` and `reporter` must outlive the tuner. Callbacks run on the thread that calls `run`.
-  /// `room` is what the memory budget leaves for a workspace.
+  /// `known`, `guidance` and `reporter` must outlive the tuner. Callbacks run on the thread that
+  /// calls `run`. `room` is what the memory budget leaves for a workspace.
   Tuner(backend::Backend& backend, backend::SearchOptions search, TunePolicy policy,
-        const Tuning& known, const Reporter& reporter, std::size_t room);
+        const Tuning& known, const Guidance& guidance, const Reporter& reporter, std::size_t room);
 
   /// Returns the number by which to ask for the choice. Equal problems get the same one. The
   /// problem must outlive the tuner, and `source` names it in messages. Unless `timed`, it takes
-  /// the cost model's guess, and nothing runs at these sizes.
+  /// the cost model's guess, and nothing runs at these sizes. A `forced` tactic wins if it is on
+  /// offer and right.
   std::size_t add(const kernel::Problem& problem, const Sizes& opt, const std::string& source,
-                  bool timed = true);
+                  bool timed = true, const std::string& forced = {});
   void run();
 
   const Choice& choice(std::size_t number) const { return tasks_[number].choice; }
+  /// Every tactic that could be forced on it.
+  std::vector<std::string> on_offer(std::size_t number) const { return on_offer(tasks_[number]); }
   /// The records and code of the choices made so far, also after `run` has thrown.
   const Tuning& chosen() const { return chosen_; }
   /// Whether a lack of memory may have changed a choice, which other builds should then not reuse.
@@ -56,6 +59,9 @@ class Tuner {
     std::string key;
     std::string source;
     bool timed = true;
+    std::string forced;
+    /// The earlier engine's choices for it, or for problems with its outline.
+    std::vector<const Record*> incumbents;
     std::vector<Candidate> candidates;
     /// Whether policy ruled out rivals, in which case the choice is not recorded.
     bool guessed = false;
@@ -66,9 +72,14 @@ class Tuner {
   void log(const Task& task, const std::string& tactic, const std::string& outcome) const;
   void prepare(const Task& task, Candidate& candidate);
   void prepare_all(const std::string& phase);
+  std::vector<std::string> on_offer(const Task& task) const;
+  void find_incumbents();
+  const Record* record_to_replay(const Task& task) const;
   void restore();
   void list_candidates();
   void decide(Task& task);
+  std::vector<backend::Measurement> measure(const Task& task,
+                                            const std::vector<const Candidate*>& runners);
   Choice race(const Task& task, const std::vector<const Candidate*>& runners);
   void adopt(Task& task, Choice choice);
 
@@ -77,6 +88,7 @@ class Tuner {
   std::size_t workspace_limit_;
   TunePolicy policy_;
   const Tuning& known_;
+  const Guidance& guidance_;
   const Reporter& reporter_;
   std::string device_;
   backend::CodeCache code_;

@@ -68,7 +68,67 @@ void read_large_fields(std::string_view extras, Member& member) {
   }
 }
 
+/// Each pair is a number and its width in bytes.
+std::string fields(std::initializer_list<std::pair<Size, size_t>> numbers) {
+  std::string bytes;
+  for (const auto& [value, width] : numbers)
+    bytes.append(reinterpret_cast<const char*>(&value), width);
+  return bytes;
+}
+
+constexpr Size kZip64Version = 45;
+constexpr Size kSeeZip64 = ~Size{0};
+
 }  // namespace
+
+void ZipWriter::add(const std::string& name, std::string_view head, std::string_view body) {
+  constexpr Size kUtf8Name = 0x800;
+  constexpr Size kFirstDay = 0x21;
+  if (name.size() > 0xFFFF) fail("a name of {} bytes is too long for a .npz file", name.size());
+  uLong crc = 0;
+  for (const std::string_view bytes : {head, body}) {
+    if (!bytes.empty())
+      crc = crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+  }
+  const Size size = head.size() + body.size();
+  const std::string common = fields({{kZip64Version, 2},
+                                     {kUtf8Name, 2},
+                                     {0, 4},
+                                     {kFirstDay, 2},
+                                     {crc, 4},
+                                     {kSeeZip64, 8},
+                                     {name.size(), 2}});
+  directory_ += "PK\x01\x02" + fields({{kZip64Version, 2}}) + common +
+                fields({{28, 2}, {0, 6}, {0, 4}, {kSeeZip64, 4}}) + name +
+                fields({{1, 2}, {24, 2}, {size, 8}, {size, 8}, {file_.size(), 8}});
+  file_.append(std::string(kZipMagic) + common + fields({{20, 2}}) + name +
+               fields({{1, 2}, {16, 2}, {size, 8}, {size, 8}}));
+  file_.append(head);
+  file_.append(body);
+  ++count_;
+}
+
+void ZipWriter::commit() {
+  const Size start = file_.size();
+  file_.append(directory_);
+  const Size record = file_.size();
+  // NumPy knows an empty archive by its starting with the last record.
+  if (count_ > 0) {
+    file_.append("PK\x06\x06" +
+                 fields({{44, 8},
+                         {kZip64Version, 2},
+                         {kZip64Version, 2},
+                         {0, 8},
+                         {count_, 8},
+                         {count_, 8},
+                         {directory_.size(), 8},
+                         {start, 8}}) +
+                 "PK\x06\x07" + fields({{0, 4}, {record, 8}, {1, 4}}));
+  }
+  const Size unknown = count_ > 0 ? kSeeZip64 : 0;
+  file_.append("PK\x05\x06" + fields({{0, 4}, {unknown, 4}, {unknown, 8}, {0, 2}}));
+  file_.commit();
+}
 
 void for_each_member(std::string_view archive,
                      const std::function<void(const std::string&, std::string_view)>& visit) {

@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <chrono>
+#include <deque>
 #include <random>
 #include <utility>
 
+#include "backend/named_range.h"
 #include "core/fail.h"
 #include "core/tensor.h"
 #include "cpu/direct.h"
 #include "cpu/free_memory.h"
+#include "cpu/processor.h"
 #include "cpu/routine.h"
 
 namespace burnish::cpu {
@@ -16,28 +19,30 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+double milliseconds(Clock::duration time) {
+  return std::chrono::duration<double, std::milli>(time).count();
+}
+
 class Stopwatch final : public backend::Stopwatch {
  public:
   void mark(backend::Stream /*stream*/) override { marks_.push_back(Clock::now()); }
 
-  std::vector<double> laps() override {
+  std::vector<double> laps(size_t count) override {
     std::vector<double> laps;
-    for (size_t i = 1; i < marks_.size(); ++i) {
-      laps.push_back(std::chrono::duration<double, std::milli>(marks_[i] - marks_[i - 1]).count());
-    }
-    marks_.clear();
+    for (; laps.size() < count; marks_.pop_front())
+      laps.push_back(milliseconds(marks_[1] - marks_[0]));
     return laps;
   }
 
  private:
-  std::vector<Clock::time_point> marks_;
+  std::deque<Clock::time_point> marks_;
 };
 
 class Executable final : public backend::Executable {
  public:
   Executable(std::span<const backend::Call> calls, const Sizes& sizes,
-             std::shared_ptr<ThreadPool> pool)
-      : pool_(std::move(pool)) {
+             std::shared_ptr<ThreadPool> pool, bool timed = false)
+      : pool_(std::move(pool)), timed_(timed) {
     size_t scratch_bytes = 0;
     for (const backend::Call& call : calls) {
       steps_.push_back(
@@ -53,9 +58,14 @@ class Executable final : public backend::Executable {
       for (size_t slot = 0; slot < call.ports.size(); ++slot) {
         if (call.ports[slot] >= 0) call.pointers[slot] = ports[call.ports[slot]];
       }
+      const backend::NamedRange range(call.layer);
+      const Clock::time_point start = timed_ ? Clock::now() : Clock::time_point();
       job.run({call.pointers, static_cast<std::byte*>(call.workspace), pool_.get(), scratches_});
+      if (timed_) times_.push_back(milliseconds(Clock::now() - start));
     }
   }
+
+  std::vector<double> take_times() override { return std::exchange(times_, {}); }
 
  private:
   struct Step {
@@ -64,6 +74,8 @@ class Executable final : public backend::Executable {
   };
 
   std::shared_ptr<ThreadPool> pool_;
+  bool timed_;
+  std::vector<double> times_;
   std::vector<Step> steps_;
   std::vector<std::shared_ptr<void>> scratches_;
 };
@@ -90,6 +102,12 @@ class Backend final : public backend::Backend {
   Device device() const override { return Device::cpu(); }
   std::string fingerprint() const override { return fmt::format("CPU {}", simd_.name); }
   kernel::Target target() const override { return {.multiplies_int8 = true}; }
+  Facts hardware() const override {
+    return {{"Device", processor_name()},
+            {"Instruction set", simd_.name},
+            {"Threads", std::to_string(pool_->size())}};
+  }
+  Ceilings ceilings() override { return measure_ceilings(simd_, *pool_); }
 
   std::shared_ptr<void> allocate(size_t bytes) override { return allocate_host(bytes); }
   size_t free_memory() override { return free_host_memory(); }
@@ -101,7 +119,7 @@ class Backend final : public backend::Backend {
   void synchronize(backend::Stream /*stream*/) override {}
   void switch_stream(backend::Stream /*next*/) override {}
   std::shared_ptr<void> create_stream() override { return nullptr; }
-  std::unique_ptr<backend::Stopwatch> create_stopwatch() override {
+  std::unique_ptr<backend::Stopwatch> create_stopwatch(bool /*spins*/) override {
     return std::make_unique<Stopwatch>();
   }
 
@@ -142,8 +160,9 @@ class Backend final : public backend::Backend {
   }
 
   std::unique_ptr<backend::Executable> link(std::span<const backend::Call> calls,
-                                            const Sizes& sizes) override {
-    return std::make_unique<Executable>(calls, sizes, pool_);
+                                            const Sizes& sizes,
+                                            const backend::LinkOptions& options) override {
+    return std::make_unique<Executable>(calls, sizes, pool_, options.timed);
   }
 
  private:
@@ -166,7 +185,7 @@ class Backend final : public backend::Backend {
       executable.run({}, nullptr);
       stopwatch.mark(nullptr);
     }
-    return {slots[problem.written_slot()], 1e3 * std::ranges::min(stopwatch.laps())};
+    return {slots[problem.written_slot()], 1e3 * std::ranges::min(stopwatch.laps(kRuns))};
   }
 
   const Simd& simd_ = best_simd();

@@ -393,6 +393,20 @@ void narrow(DType to, const float* source, void* target, int64_t count) {
   std::memcpy(target, source, count * sizeof(float));
 }
 
+int64_t multiply_idly(int64_t rounds) {
+  // Enough independent sums to hide the instruction's latency.
+  constexpr int kSums = 12;
+  volatile float opaque = 0.5F;
+  const Vector half = splat(opaque);
+  Vector sums[kSums];
+  for (Vector& sum : sums) sum = splat(opaque);
+  for (int64_t round = 0; round < rounds; ++round) {
+    for (Vector& sum : sums) sum = hn::MulAdd(sum, half, half);
+  }
+  for (const Vector& sum : sums) opaque = hn::GetLane(sum);
+  return 2 * rounds * kSums * kLanes;
+}
+
 const Simd* functions() {
   static const Simd simd{.name = hwy::TargetName(HWY_TARGET),
                          .lanes = kLanes,
@@ -404,7 +418,8 @@ const Simd* functions() {
                          .fold_each_column = fold<false>,
                          .fold_taps = fold_taps,
                          .widen = widen,
-                         .narrow = narrow};
+                         .narrow = narrow,
+                         .multiply_idly = multiply_idly};
   return &simd;
 }
 

@@ -78,6 +78,8 @@ struct Simd {
   /// The last three saturate.
   void (*widen)(DType from, const void* source, float* target, int64_t count);
   void (*narrow)(DType to, const float* source, void* target, int64_t count);
+  /// Does multiply-adds in registers alone, and returns the number of operations.
+  int64_t (*multiply_idly)(int64_t rounds);
 };
 
 /// The best instruction set that this processor has.

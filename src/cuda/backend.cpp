@@ -2,14 +2,18 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <filesystem>
 #include <mutex>
 
 #include "core/fail.h"
 #include "core/tensor.h"
+#include "cuda/card.h"
+#include "cuda/installation.h"
 #include "cuda/own_routine.h"
 #include "cuda/rival.h"
 #include "cuda/test_bench.h"
+#include "cuda/timed_list.h"
 
 namespace burnish::cuda {
 namespace {
@@ -18,28 +22,32 @@ using backend::Stream;
 
 class EventStopwatch final : public backend::Stopwatch {
  public:
-  explicit EventStopwatch(Gpu gpu) : gpu_(std::move(gpu)) {}
+  EventStopwatch(Gpu gpu, bool spins) : gpu_(std::move(gpu)), spins_(spins) {}
 
   void mark(Stream stream) override {
     const ContextScope scope(gpu_.context);
-    if (used_ == events_.size()) events_.push_back(gpu_.create_event());
-    check(driver().cuEventRecord(events_[used_++].get(), static_cast<CUstream>(stream)),
+    if (idle_.empty()) idle_.push_back(gpu_.create_event(spins_));
+    marks_.push_back(std::move(idle_.back()));
+    idle_.pop_back();
+    check(driver().cuEventRecord(marks_.back().get(), static_cast<CUstream>(stream)),
           "marking a time");
   }
 
-  std::vector<double> laps() override {
+  std::vector<double> laps(size_t count) override {
     const ContextScope scope(gpu_.context);
     std::vector<double> result;
-    for (size_t i = 1; i < used_; ++i)
-      result.push_back(milliseconds_between(events_[i - 1].get(), events_[i].get()));
-    used_ = 0;
+    for (; result.size() < count; marks_.pop_front()) {
+      result.push_back(milliseconds_between(marks_[0].get(), marks_[1].get()));
+      idle_.push_back(marks_[0]);
+    }
     return result;
   }
 
  private:
   Gpu gpu_;
-  std::vector<Shared<CUevent>> events_;
-  size_t used_ = 0;
+  bool spins_;
+  std::deque<Shared<CUevent>> marks_;
+  std::vector<Shared<CUevent>> idle_;
 };
 
 class CudaBackend final : public backend::Backend {
@@ -58,6 +66,9 @@ class CudaBackend final : public backend::Backend {
                        gpu_.hardware.shared_bytes / 1024);
   }
   kernel::Target target() const override { return target_of(gpu_.hardware); }
+  Facts hardware() const override { return describe_card(gpu_); }
+  Facts software() const override { return loaded_versions(); }
+  Ceilings ceilings() override { return ceilings_of(gpu_); }
 
   std::shared_ptr<void> allocate(size_t bytes) override {
     const ContextScope scope(gpu_.context);
@@ -128,8 +139,8 @@ class CudaBackend final : public backend::Backend {
     return gpu_.create_stream();
   }
 
-  std::unique_ptr<backend::Stopwatch> create_stopwatch() override {
-    return std::make_unique<EventStopwatch>(gpu_);
+  std::unique_ptr<backend::Stopwatch> create_stopwatch(bool spins) override {
+    return std::make_unique<EventStopwatch>(gpu_, spins);
   }
 
   std::vector<std::string> candidates(const kernel::Problem& problem, const Sizes& sizes,
@@ -182,9 +193,11 @@ class CudaBackend final : public backend::Backend {
   }
 
   std::unique_ptr<backend::Executable> link(std::span<const backend::Call> calls,
-                                            const Sizes& sizes) override {
+                                            const Sizes& sizes,
+                                            const backend::LinkOptions& options) override {
     const ContextScope scope(gpu_.context);
-    return std::make_unique<LaunchList>(gpu_, calls, sizes, true);
+    if (options.timed) return create_timed_list(gpu_, support_, calls, sizes, options);
+    return std::make_unique<LaunchList>(gpu_, calls, sizes, options);
   }
 
  private:

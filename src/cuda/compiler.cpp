@@ -8,7 +8,7 @@
 
 #include "core/fail.h"
 #include "core/hash.h"
-#include "cuda/library.h"
+#include "cuda/installation.h"
 
 namespace burnish::cuda {
 namespace {
@@ -22,12 +22,7 @@ namespace {
 
 struct Nvrtc {
   explicit Nvrtc(int driver_version) {
-    std::vector<std::string> sonames{"libnvrtc.so.12"};
-    if (driver_version == 0 || driver_version >= 13000)
-      sonames.insert(sonames.begin(), "libnvrtc.so.13");
-    const Library library(sonames, sonames.size() == 1
-                                       ? "run \"pip install nvidia-cuda-nvrtc-cu12\""
-                                       : "run \"pip install nvidia-cuda-nvrtc\"");
+    const Library library = open_component(Component::nvrtc, driver_version);
     BURNISH_NVRTC_FUNCTIONS(BURNISH_FIND_FUNCTION)
   }
 

@@ -7,6 +7,7 @@
 
 #include "core/fail.h"
 #include "core/text.h"
+#include "cuda/installation.h"
 #include "cuda/library_product.h"
 #include "cuda/product_text.h"
 #include "cuda/rival.h"
@@ -28,8 +29,7 @@ using kernel::Product;
 
 struct Api {
   Api() {
-    const Library library({"libcublasLt.so.13", "libcublasLt.so.12"},
-                          "run \"pip install nvidia-cublas\"");
+    const Library library = open_component(Component::cublaslt, driver_version());
     BURNISH_CUBLAS_FUNCTIONS(BURNISH_FIND_FUNCTION)
   }
   BURNISH_CUBLAS_FUNCTIONS(BURNISH_DECLARE_FUNCTION)

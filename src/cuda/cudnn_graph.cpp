@@ -8,7 +8,8 @@
 
 #include "core/fail.h"
 #include "core/text.h"
-#include "cuda/library.h"
+#include "cuda/driver.h"
+#include "cuda/installation.h"
 
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
@@ -22,10 +23,8 @@ class Handle {
     static std::once_flag loaded;
     std::call_once(loaded, [] {
       // The front end opens the CUDA runtime by name, which finds a wheel's only once it is loaded.
-      const Library runtime({"libcudart.so.13", "libcudart.so.12"},
-                            "run \"pip install nvidia-cuda-runtime\"");
-      fe::cudnn_dlhandle =
-          Library({"libcudnn.so.9"}, "run \"pip install nvidia-cudnn-cu13\"").handle();
+      const Library runtime = open_component(Component::runtime, driver_version());
+      fe::cudnn_dlhandle = open_component(Component::cudnn, driver_version()).handle();
     });
     if (fe::detail::create_handle(&handle) != CUDNN_STATUS_SUCCESS) {
       fail<DeviceError>("cuDNN could not start; check that it matches the CUDA version");

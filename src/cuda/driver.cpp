@@ -34,6 +34,12 @@ void check(CUresult result, const char* action) {
   fail<DeviceError>("CUDA reported {} ({}) while {}", name, meaning, action);
 }
 
+int driver_version() {
+  int version = 0;
+  check(driver().cuDriverGetVersion(&version), "reading the driver's version");
+  return version;
+}
+
 ContextScope::ContextScope(CUcontext context) noexcept {
   CUcontext current = nullptr;
   driver().cuCtxGetCurrent(&current);
@@ -59,11 +65,6 @@ Gpu::Gpu(int device) : index(device) {
   std::array<char, 256> text{};
   check(cu.cuDeviceGetName(text.data(), text.size() - 1, handle), "reading the GPU's name");
   name = text.data();
-  const auto attribute = [&](CUdevice_attribute which) {
-    int value = 0;
-    check(cu.cuDeviceGetAttribute(&value, which, handle), "reading the GPU's properties");
-    return value;
-  };
   architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                  attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   const Hardware whole{architecture, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
@@ -74,6 +75,14 @@ Gpu::Gpu(int device) : index(device) {
   is_limited =
       hardware.capability != whole.capability || hardware.shared_bytes != whole.shared_bytes;
   l2_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+}
+
+int Gpu::attribute(CUdevice_attribute which) const {
+  CUdevice handle = 0;
+  int value = 0;
+  check(driver().cuDeviceGet(&handle, index), "opening the GPU");
+  check(driver().cuDeviceGetAttribute(&value, which, handle), "reading the GPU's properties");
+  return value;
 }
 
 std::shared_ptr<void> Gpu::allocate(size_t bytes) const {
@@ -103,9 +112,10 @@ Shared<CUstream> Gpu::create_stream() const {
   return own(stream, driver().cuStreamDestroy);
 }
 
-Shared<CUevent> Gpu::create_event() const {
+Shared<CUevent> Gpu::create_event(bool spins) const {
   CUevent event = nullptr;
-  check(driver().cuEventCreate(&event, CU_EVENT_DEFAULT), "creating an event");
+  check(driver().cuEventCreate(&event, spins ? CU_EVENT_DEFAULT : CU_EVENT_BLOCKING_SYNC),
+        "creating an event");
   return own(event, driver().cuEventDestroy);
 }
 

@@ -38,6 +38,9 @@ const Driver& driver();
 /// Throws DeviceError unless the result is success. `action` completes "while ...".
 void check(CUresult result, const char* action);
 
+/// As 12040 for CUDA 12.4.
+int driver_version();
+
 /// Makes a context current for a scope.
 class ContextScope {
  public:
@@ -82,7 +85,9 @@ struct Gpu {
   std::shared_ptr<void> allocate(size_t bytes) const;
   std::shared_ptr<void> allocate_pinned(size_t bytes) const;
   Shared<CUstream> create_stream() const;
-  Shared<CUevent> create_event() const;
+  /// Unless it `spins`, a thread sleeps while it waits for the event.
+  Shared<CUevent> create_event(bool spins = true) const;
+  int attribute(CUdevice_attribute which) const;
 
   template <class Handle>
   Shared<Handle> own(Handle handle, CUresult (*release)(Handle)) const {

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "backend/named_range.h"
 #include "core/fail.h"
 
 namespace burnish::cuda {
@@ -47,26 +48,44 @@ Shared<CUgraph> capture_graph(const Gpu& gpu, const std::function<void(CUstream)
 }
 
 LaunchList::LaunchList(Gpu gpu, std::span<const backend::Call> calls, const Sizes& sizes,
-                       bool side_by_side)
-    : gpu_(std::move(gpu)) {
-  for (const backend::Call& call : calls)
-    dynamic_cast<const Routine&>(*call.routine).emit(call, sizes, launches_);
-  std::vector<Footprint> footprints;
-  for (auto& entry : launches_) {
-    auto* kernel = std::get_if<KernelLaunch>(&entry);
-    footprints.push_back(kernel != nullptr ? kernel->footprint : Footprint{});
-    if (kernel != nullptr && !kernel->ports.empty()) portals_.push_back({kernel});
+                       const backend::LinkOptions& options, const Separator& separator)
+    : gpu_(std::move(gpu)), replays_(options.replays) {
+  for (const backend::Call& call : calls) {
+    Launches& launches = layers_.emplace_back(Layer{call.layer, {}}).launches;
+    dynamic_cast<const Routine&>(*call.routine).emit(call, sizes, launches);
   }
-  const std::vector<std::uint8_t> manners = plan_manners(footprints, side_by_side);
-  for (size_t i = 0; i < launches_.size(); ++i) {
-    if (!footprints[i].is_guided) continue;
-    auto& kernel = std::get<KernelLaunch>(launches_[i]);
-    kernel.words[kernel.manner_word] = manners[i];
+  std::vector<Footprint> footprints;
+  for (Layer& layer : layers_) {
+    for (auto& entry : layer.launches) {
+      const auto* kernel = std::get_if<KernelLaunch>(&entry);
+      footprints.push_back(kernel != nullptr ? kernel->footprint : Footprint{});
+    }
+  }
+  if (footprints.empty() && !separator) layers_.clear();
+  // Separators take no part in the plan, so the kernels run as they do without them.
+  for (size_t i = 0; separator && i < layers_.size(); ++i) {
+    Launches& launches = layers_[i].launches;
+    if (i == 0) launches.insert(launches.begin(), separator(0));
+    launches.emplace_back(separator(i + 1));
+  }
+  std::vector<std::uint8_t> manners = plan_manners(footprints, options.side_by_side);
+  size_t guided = 0;
+  for (size_t i = 0; i < manners.size(); ++i) {
+    if (footprints[i].is_guided) manners[guided++] = manners[i];
+  }
+  guided = 0;
+  for (Layer& layer : layers_) {
+    for (auto& entry : layer.launches) {
+      auto* kernel = std::get_if<KernelLaunch>(&entry);
+      if (kernel == nullptr) continue;
+      if (!kernel->ports.empty()) portals_.push_back({kernel});
+      if (kernel->footprint.is_guided) kernel->words[kernel->manner_word] = manners[guided++];
+    }
   }
 }
 
 void LaunchList::run(std::span<void* const> ports, backend::Stream stream) {
-  if (launches_.empty()) return;
+  if (layers_.empty()) return;
   const ContextScope scope(gpu_.context);
   for (Portal& portal : portals_) {
     for (const auto& [word, port] : portal.kernel->ports) {
@@ -75,20 +94,24 @@ void LaunchList::run(std::span<void* const> ports, backend::Stream stream) {
     }
   }
   auto* const target = static_cast<CUstream>(stream);
-  if (!std::exchange(has_run_, true) || is_capturing(target)) return launch_all(target, false);
+  if (!std::exchange(has_run_, true) || !replays_ || is_capturing(target))
+    return launch_all(target, false);
   if (!instance_) capture();
   replay(target);
 }
 
 void LaunchList::launch_all(CUstream stream, bool note_nodes) {
   auto portal = portals_.begin();
-  for (auto& entry : launches_) {
-    if (auto* kernel = std::get_if<KernelLaunch>(&entry)) {
-      launch(*kernel, stream);
-      if (note_nodes && !kernel->ports.empty())
-        *portal++ = {kernel, last_captured_node(stream), false};
-    } else {
-      std::get<LibraryLaunch>(entry)(stream);
+  for (Layer& layer : layers_) {
+    const backend::NamedRange range(layer.name);
+    for (auto& entry : layer.launches) {
+      if (auto* kernel = std::get_if<KernelLaunch>(&entry)) {
+        launch(*kernel, stream);
+        if (note_nodes && !kernel->ports.empty())
+          *portal++ = {kernel, last_captured_node(stream), false};
+      } else {
+        std::get<LibraryLaunch>(entry)(stream);
+      }
     }
   }
 }

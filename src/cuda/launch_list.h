@@ -46,8 +46,11 @@ class Routine : public backend::Routine {
 /// The first run launches directly. If there is a second, it captures the list and replays it.
 class LaunchList final : public backend::Executable {
  public:
-  /// With `side_by_side` off, each call is taken to need the one before.
-  LaunchList(Gpu gpu, std::span<const backend::Call> calls, const Sizes& sizes, bool side_by_side);
+  /// Gives a launch to put before the call at this position, or after the last.
+  using Separator = std::function<KernelLaunch(size_t)>;
+
+  LaunchList(Gpu gpu, std::span<const backend::Call> calls, const Sizes& sizes,
+             const backend::LinkOptions& options, const Separator& separator = nullptr);
   void run(std::span<void* const> ports, backend::Stream stream) override;
 
  private:
@@ -58,12 +61,19 @@ class LaunchList final : public backend::Executable {
     bool stale = false;  // Whether the graph holds other addresses than `kernel` does.
   };
 
+  /// The launches of one call.
+  struct Layer {
+    const char* name;
+    Launches launches;
+  };
+
   void launch_all(CUstream stream, bool note_nodes);
   void capture();
   void replay(CUstream stream);
 
   Gpu gpu_;
-  Launches launches_;
+  std::vector<Layer> layers_;
+  bool replays_;
   std::vector<Portal> portals_;
   bool has_run_ = false;
   Shared<CUgraph> graph_;

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <glob.h>
+#include <link.h>
 
 #include <filesystem>
 
@@ -52,6 +53,20 @@ Library::Library(const std::vector<std::string>& sonames, const std::string& rem
     }
   }
   fail<DeviceError>("{} was not found; {}", fmt::join(sonames, " or "), remedy);
+}
+
+std::optional<Library> Library::loaded(const std::vector<std::string>& sonames) {
+  for (const std::string& soname : sonames) {
+    if (open_library(soname, RTLD_NOLOAD) != nullptr) return Library({soname}, "reinstall it");
+  }
+  return std::nullopt;
+}
+
+std::string Library::path() const {
+  const link_map* entry = nullptr;
+  if (dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&entry)) != 0) return name_;
+  std::error_code ignored;
+  return std::filesystem::weakly_canonical(entry->l_name, ignored);
 }
 
 void* Library::symbol(const char* name) const {

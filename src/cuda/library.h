@@ -1,6 +1,7 @@
 // Finding NVIDIA's shared libraries at run time.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,7 +13,13 @@ class Library {
   /// Burnish, then the system's. Throws DeviceError with `remedy` if there is none.
   Library(const std::vector<std::string>& sonames, const std::string& remedy);
 
+  /// The same, but only a copy that the process holds already.
+  static std::optional<Library> loaded(const std::vector<std::string>& sonames);
+
   void* handle() const { return handle_; }
+  const std::string& soname() const { return name_; }
+  /// The file, with links resolved.
+  std::string path() const;
 
   template <class Function>
   void find(const char* name, Function*& function) const {

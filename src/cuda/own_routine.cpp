@@ -13,11 +13,9 @@ Shared<CUmodule> load_module(const Gpu& gpu, const std::string& source, backend:
   // Stored code that this driver refuses, because a newer NVRTC made it, is compiled again.
   const backend::CodeCache::Code stored = code.find(key);
   if (!stored || driver().cuModuleLoadData(&module, stored->data()) != CUDA_SUCCESS) {
-    int version = 0;
-    check(driver().cuDriverGetVersion(&version), "reading the driver's version");
     code.count_compilation();
     const backend::CodeCache::Code fresh =
-        code.insert(key, compile(source, gpu.architecture, version));
+        code.insert(key, compile(source, gpu.architecture, driver_version()));
     check(driver().cuModuleLoadData(&module, fresh->data()), "loading a kernel");
   }
   return gpu.own(module, driver().cuModuleUnload);

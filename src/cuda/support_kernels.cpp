@@ -18,18 +18,25 @@ int64_t bytes_of(DType dtype) { return static_cast<int64_t>(size_of(dtype)); }
 
 }  // namespace
 
-void SupportKernels::run(const char* name, int64_t count, const std::vector<int64_t>& words,
-                         CUstream stream) {
+CUfunction SupportKernels::function(const char* name) {
   std::call_once(loaded_, [&] {
     static backend::CodeCache of_this_process;
     module_ = load_module(gpu_, "#include \"support.cuh\"\n", of_this_process);
   });
+  return find_function(module_.get(), name);
+}
+
+KernelLaunch SupportKernels::stamp(std::uint64_t* ring, size_t length) {
+  return {function("stamp"), 1, 1, 0, gpu_.hardware.overlaps, {device_address(ring), length}};
+}
+
+void SupportKernels::run(const char* name, int64_t count, const std::vector<int64_t>& words,
+                         CUstream stream) {
   constexpr int kThreads = 256;
   const int64_t blocks =
       std::clamp<int64_t>(ceil_div(count, kThreads), 1, int64_t{8} * gpu_.hardware.multiprocessors);
-  KernelLaunch kernel{
-      find_function(module_.get(), name), static_cast<unsigned>(blocks), kThreads, 0, false,
-      {words.begin(), words.end()}};
+  KernelLaunch kernel{function(name), static_cast<unsigned>(blocks), kThreads, 0,
+                      false,          {words.begin(), words.end()}};
   launch(kernel, stream);
 }
 

@@ -19,8 +19,11 @@ class SupportKernels {
   void evict(void* zeros, size_t bytes, CUstream stream);
   /// Both views are on the device.
   void copy_strided(const TensorView& source, const TensorView& target, CUstream stream);
+  /// A launch that adds the time to a ring of this length, which follows its count.
+  KernelLaunch stamp(std::uint64_t* ring, size_t length);
 
  private:
+  CUfunction function(const char* name);
   void run(const char* name, int64_t count, const std::vector<int64_t>& words, CUstream stream);
 
   Gpu gpu_;

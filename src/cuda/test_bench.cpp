@@ -18,11 +18,11 @@ size_t aligned(size_t bytes) { return round_up(static_cast<int64_t>(bytes), 1024
 double tolerance(const Problem& problem) {
   double most = problem.product() != nullptr && problem.product()->tf32 ? 5e-3 : 1e-4;
   for (const kernel::Slot& slot : problem.slots) {
-    const bool coarse = slot.dtype == DType::bfloat16 || slot.dtype == DType::float8_e4m3fn;
-    most = std::max(most, coarse                                                ? 3e-2
-                          : slot.dtype == DType::float16 || is_code(slot.dtype) ? 5e-3
-                                                                                : 0);
+    if (slot.dtype == DType::float16) most = std::max(most, 5e-3);
+    if (slot.dtype == DType::bfloat16 || slot.dtype == DType::float8_e4m3fn) most = 3e-2;
   }
+  // Integers are read exactly, but a result near the middle of two codes may become either.
+  if (is_code(problem.slots[problem.written_slot()].dtype)) most = std::max(most, 5e-3);
   return most;
 }
 
@@ -134,7 +134,8 @@ std::vector<backend::Measurement> TestBench::measure(
       // All ones is a NaN in every float type, so an element that is left unwritten shows.
       check(driver().cuMemsetD8Async(device_address(result), 0xFF, bytes[written], stream_.get()),
             "checking a tactic");
-      auto list = std::make_unique<LaunchList>(gpu_, calls, sizes, false);
+      auto list = std::make_unique<LaunchList>(gpu_, calls, sizes,
+                                               backend::LinkOptions{.side_by_side = false});
       list->run({}, stream_.get());
       if (i == 0)
         check(driver().cuMemcpyAsync(device_address(expected), device_address(result),

@@ -124,6 +124,14 @@ void Builder::add_sources(Value value, const Sources& sources) {
   if (!node.is<Input, Constant>()) merge_sources(node.sources, sources);
 }
 
+void Builder::add_tensors(Value value, const Sources& tensors) {
+  if (tensors.empty()) return;
+  // Neighbouring reshapes are merged, which would lose the name of what lay between.
+  while (value.node().is<Reshape>()) value = value.operand(0);
+  Node& node = nodes_[value.id];
+  if (!node.is<Input, Constant, DimValue>()) merge_sources(node.tensors, tensors);
+}
+
 void Builder::require(Constraint::Kind kind, Dim left, Dim right) {
   add_constraint({kind, left, right, graph_.source_names.first_of(sources_)});
 }

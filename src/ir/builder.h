@@ -57,6 +57,7 @@ class Builder {
   /// Sets the model nodes that the nodes emitted from now on stand for.
   void set_sources(Sources sources) { sources_ = std::move(sources); }
   void add_sources(Value value, const Sources& sources);
+  void add_tensors(Value value, const Sources& tensors);
   SourceNames& source_names() { return graph_.source_names; }
   void add_constraint(Constraint constraint);
 

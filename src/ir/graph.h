@@ -14,8 +14,8 @@ using Sources = std::vector<std::uint32_t>;
 
 void merge_sources(Sources& into, const Sources& more);
 
-/// The names of the model's nodes. It only grows, and copies share it, so a graph and its bodies
-/// have one list.
+/// The names of the model's nodes, and of its tensors. It only grows, and copies share it, so a
+/// graph and its bodies have one list.
 class SourceNames {
  public:
   std::uint32_t add(std::string name) {
@@ -29,8 +29,16 @@ class SourceNames {
     return sources.empty() ? "" : (*names_)[sources.front()];
   }
 
+  std::uint32_t add_tensor(std::string name) {
+    tensors_->push_back(std::move(name));
+    return static_cast<std::uint32_t>(tensors_->size() - 1);
+  }
+  const std::vector<std::string>& tensors() const { return *tensors_; }
+
  private:
-  std::shared_ptr<std::vector<std::string>> names_ = std::make_shared<std::vector<std::string>>();
+  using Names = std::vector<std::string>;
+  std::shared_ptr<Names> names_ = std::make_shared<Names>();
+  std::shared_ptr<Names> tensors_ = std::make_shared<Names>();
 };
 
 /// How the names of the symbols that data sets begin. They may be 0.
@@ -42,6 +50,9 @@ struct Node {
   Type type;
   /// The nodes of the user's model that this one computes, or helps to.
   Sources sources;
+  /// The model's tensors that have this node's elements in row-major order, though perhaps another
+  /// shape or float type. They are positions in `SourceNames::tensors`.
+  Sources tensors{};
 
   template <class T>
   const T* as() const {

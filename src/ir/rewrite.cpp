@@ -58,6 +58,8 @@ Graph Rewriter::run(const Graph& graph, const Rule& rule, const std::function<Di
     }
     self.values_[id] =
         replacement ? *replacement : builder.emit(resized(graph[id].op), self.operands(id));
+    if (!replacement || replacement->shape() == graph[id].type.shape)
+      builder.add_tensors(self.values_[id], graph[id].tensors);
   }
   for (const Port& output : graph.outputs) builder.output(output.name, self.values_[output.node]);
   Graph result = builder.finish();

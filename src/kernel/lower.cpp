@@ -18,6 +18,7 @@
 #include "kernel/prepare.h"
 #include "kernel/stems.h"
 #include "kernel/step_builder.h"
+#include "kernel/taps.h"
 
 namespace burnish::kernel {
 namespace {
@@ -67,6 +68,7 @@ class Assembler {
         uses_(graph),
         groups_(choose_groups(graph, uses_, target)),
         orders_(choose_axis_orders(graph, uses_)),
+        anchored_(sources_of_anchors(graph)),
         views_(graph.nodes.size()) {}
 
   Program run() {
@@ -106,6 +108,7 @@ class Assembler {
         add_kernel(id, group);
       }
     }
+    program_.taps = find_taps(graph_, views_, program_.buffers);
     return std::move(program_);
   }
 
@@ -114,7 +117,8 @@ class Assembler {
  private:
   const View& allocate(NodeId id, Role role, int port = -1, ir::WeightRef weight = nullptr) {
     const ir::Type& type = graph_[id].type;
-    program_.buffers.push_back({type.dtype, product(type.shape), role, port, std::move(weight)});
+    program_.buffers.push_back(
+        {type.dtype, product(type.shape), role, port, std::move(weight), type.shape});
     return views_[id].emplace(View{static_cast<int>(program_.buffers.size()) - 1, 0,
                                    strides_in_order(type.shape, orders_[id])});
   }
@@ -129,7 +133,7 @@ class Assembler {
   }
 
   StepBuilder start_step() {
-    return {graph_, program_, [this](NodeId id) { return locate(id); }};
+    return {graph_, program_, anchored_, [this](NodeId id) { return locate(id); }};
   }
 
   /// Lets a direct primitive write the caller's buffer, if nothing else reads its result.
@@ -465,6 +469,7 @@ class Assembler {
   ir::Uses uses_;
   std::map<NodeId, Group> groups_;
   std::vector<Shape> orders_;
+  std::vector<bool> anchored_;
   std::vector<std::optional<View>> views_;
   std::set<NodeId> lent_outputs_;
   std::vector<Overwrite> overwrites_;

@@ -21,15 +21,10 @@ void append(Dims& all, const std::vector<WindowAxis>& window) {
   }
 }
 
-/// The anchor, or the convolution in a stem.
-const Product* any_product(const Problem& problem) {
-  return problem.stem() != nullptr ? &problem.stem()->product : problem.product();
-}
-
 /// Every number that describes the anchor.
 Dims anchor_numbers(const Problem& problem) {
   Dims all;
-  if (const Product* product = any_product(problem)) {
+  if (const Product* product = problem.any_product()) {
     all = {product->batch, product->images, product->columns, product->depth,
            product->tf32 ? 1 : 0};
     append(all, product->window);
@@ -74,9 +69,19 @@ int64_t Product::taps() const {
   return count;
 }
 
+bool Problem::is_reformat() const {
+  using enum Instr::Kind;
+  const auto moves = [](const Instr& instr) {
+    return instr.kind == load || instr.kind == store || instr.kind == choose ||
+           instr.kind == constant || (instr.kind == map && instr.fn == ir::Fn::cast);
+  };
+  return std::holds_alternative<std::monostate>(anchor) &&
+         std::ranges::all_of(kernel.body, moves) &&
+         std::ranges::count(kernel.body, load, &Instr::kind) > 0;
+}
+
 std::string Problem::kind() const {
-  if (const Product* product = any_product(*this))
-    return product->window.empty() ? "matmul" : "conv";
+  if (const Product* product = any_product()) return product->window.empty() ? "matmul" : "conv";
   if (attention() != nullptr) return "attention";
   if (direct() != nullptr) return std::string(ir::name_of(direct()->op));
   return std::ranges::count(kernel.body, Instr::Kind::reduce, &Instr::kind) > 0 ? "reduce"
@@ -85,7 +90,7 @@ std::string Problem::kind() const {
 
 DType Problem::dtype() const {
   if (direct() != nullptr) return slots.front().dtype;
-  const Product* product = any_product(*this);
+  const Product* product = any_product();
   if (product != nullptr && product->packed)
     return product->packed->bits == 4 ? DType::int4 : DType::int8;
   return product != nullptr ? product->dtype : slots[written_slot()].dtype;

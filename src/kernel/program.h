@@ -20,6 +20,7 @@ struct Buffer {
   Role role = Role::activation;
   int port = -1;         ///< Of an input or output: its position among the graph's.
   ir::WeightRef weight;  ///< Of a weight: its elements, in order.
+  Dims shape{};          ///< Of the value that it was made for.
 };
 
 /// A strided view of one of a step's slots, counted in elements.
@@ -135,6 +136,10 @@ struct Problem {
   const AttentionProblem* attention() const { return std::get_if<AttentionProblem>(&anchor); }
   const DirectProblem* direct() const { return std::get_if<DirectProblem>(&anchor); }
   const StemProblem* stem() const { return std::get_if<StemProblem>(&anchor); }
+  /// The anchor if it is a Product, the convolution in a stem, or null.
+  const Product* any_product() const { return stem() != nullptr ? &stem()->product : product(); }
+  /// Whether it only moves elements, and perhaps converts them.
+  bool is_reformat() const;
   /// "conv", "matmul", "attention", "reduce", "pointwise", or a direct primitive's name.
   std::string kind() const;
   /// The type of the anchor's packed weights or of its operands, or else the stored type.
@@ -153,12 +158,25 @@ struct Step {
   ir::Sources sources;
 };
 
+/// How some of the model's tensors can be read from a buffer, once its steps have written it.
+struct Tap {
+  ir::Sources tensors;
+  ir::Sources sources;  ///< Of the stored value. They tell which step writes this part.
+  int buffer = -1;
+  Dim offset;
+  Dims strides;
+  Dims shape;
+  /// Reshapes, transposes and slices that lead from the stored value to the tensors.
+  std::vector<ir::Op> moves{};
+};
+
 /// Steps run in order. Several may each write a part of one buffer. Inputs and outputs are dense
 /// and row-major, and each has exactly one buffer; an output is never read. The exception is an
 /// input that is updated in place, which has one more buffer for each later state.
 struct Program {
   std::vector<Buffer> buffers;
   std::vector<Step> steps;
+  std::vector<Tap> taps{};
 };
 
 std::string to_string(const Program& program);

@@ -42,6 +42,21 @@ std::optional<View> strided_view(int buffer, Dim address, const Dims& variables)
   return view;
 }
 
+std::vector<bool> sources_of_anchors(const ir::Graph& graph) {
+  std::vector<bool> anchored(graph.source_names.all().size());
+  for (const Node& node : graph.nodes) {
+    for (const std::uint32_t source : node.is_anchor() ? node.sources : ir::Sources())
+      anchored[source] = true;
+  }
+  return anchored;
+}
+
+Step StepBuilder::finish() {
+  // A layer is named for its own work, and for its reader only if it has none.
+  if (step_.sources.empty()) step_.sources = std::move(served_);
+  return std::move(step_);
+}
+
 int StepBuilder::slot_for(int buffer, bool exclusive) {
   const auto next = static_cast<int>(step_.buffers.size());
   const int slot = exclusive ? next : shared_slots_.try_emplace(buffer, next).first->second;
@@ -136,7 +151,10 @@ int StepBuilder::read(NodeId id, const Dims& index, const Dims& guards) {
 
 int StepBuilder::compute(NodeId id, const Dims& index, const Dims& guards) {
   const Node& node = graph_[id];
-  add_sources(id);
+  const bool only_moves = node.is<ir::Stage>() || is_view(node) || node.is(Fn::cast);
+  if (!only_moves) add_sources(id);
+  for (const std::uint32_t source : only_moves ? node.sources : ir::Sources())
+    ir::merge_sources(anchored_[source] ? served_ : step_.sources, {source});
   if (node.is_anchor() || node.is<ir::Pool>())
     return emit({.kind = Kind::accumulator, .value = {.integer = id == second_anchor_ ? 1 : 0}});
   if (node.is<ir::Stage>()) return read(node.inputs[0], index, guards);

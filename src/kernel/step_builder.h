@@ -27,8 +27,10 @@ class StepBuilder {
   /// Gives the view of a value that is in memory, and nothing for one that must be computed.
   using Locate = std::function<std::optional<View>(ir::NodeId)>;
 
-  StepBuilder(const ir::Graph& graph, const Program& program, Locate locate)
-      : graph_(graph), program_(program), locate_(std::move(locate)) {}
+  /// `anchored` is from `sources_of_anchors`.
+  StepBuilder(const ir::Graph& graph, const Program& program, const std::vector<bool>& anchored,
+              Locate locate)
+      : graph_(graph), program_(program), anchored_(anchored), locate_(std::move(locate)) {}
 
   Problem& problem() { return step_.problem; }
   void add_sources(ir::NodeId id) { ir::merge_sources(step_.sources, graph_[id].sources); }
@@ -50,7 +52,7 @@ class StepBuilder {
   /// Stores one update of a Scatter that works in place, at the place that its indices give.
   void store_update(ir::NodeId scatter, const View& view, const Dims& index);
 
-  Step finish() { return std::move(step_); }
+  Step finish();
 
  private:
   int slot_for(int buffer, bool exclusive);
@@ -66,8 +68,11 @@ class StepBuilder {
 
   const ir::Graph& graph_;
   const Program& program_;
+  const std::vector<bool>& anchored_;
   Locate locate_;
   Step step_;
+  /// The sources of anchors for which it only moves or converts an operand.
+  ir::Sources served_;
   std::map<int, int> shared_slots_;
   std::map<std::string, int> known_;
   std::map<ir::NodeId, Dims> move_sources_;
@@ -75,5 +80,8 @@ class StepBuilder {
   Dims reduced_index_;
   std::optional<ir::NodeId> second_anchor_;
 };
+
+/// For each source name, whether an anchor has it.
+std::vector<bool> sources_of_anchors(const ir::Graph& graph);
 
 }  // namespace burnish::kernel

@@ -1,6 +1,7 @@
 // Reads ModelProto. The field numbers are those of onnx.proto.
 #include "onnx/model.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/fail.h"
@@ -204,7 +205,7 @@ std::pair<std::string, Attribute> read_attribute(pbf_reader message, TensorReade
         message.skip();
     }
   }
-  if (!reference.empty()) return {std::move(name), AttributeReference{std::move(reference)}};
+  if (!reference.empty()) return {std::move(name), AttributeReference{std::move(reference), type}};
   // A writer may leave out a zero or an empty list, and then only the type says what was meant.
   enum : std::uint8_t {
     kFloatType = 1,
@@ -303,6 +304,7 @@ Function read_function(pbf_reader message, TensorReader& tensors) {
     kName = 1,
     kInput = 4,
     kOutput = 5,
+    kNeeded = 6,
     kNode = 7,
     kOpsetImport = 9,
     kDomain = 10,
@@ -324,6 +326,9 @@ Function read_function(pbf_reader message, TensorReader& tensors) {
       case kNode:
         function.body.nodes.push_back(read_node(read_message(message), tensors, 0));
         break;
+      case kNeeded:
+        function.needed_attributes.emplace_back(read_bytes(message));
+        break;
       case kOpsetImport:
         read_opset(read_message(message), function.opset, function.opsets);
         break;
@@ -344,7 +349,7 @@ Function read_function(pbf_reader message, TensorReader& tensors) {
 }
 
 Model parse(std::string_view bytes, TensorReader tensors) {
-  enum : std::uint8_t { kGraph = 7, kOpsetImport = 8, kFunction = 25 };
+  enum : std::uint8_t { kProducer = 2, kVersion = 3, kGraph = 7, kOpsetImport = 8, kFunction = 25 };
   if (const std::optional<std::string> kind = explain_file_kind(bytes)) {
     fail("not an ONNX model: {}", *kind);
   }
@@ -363,6 +368,8 @@ Model parse(std::string_view bytes, TensorReader tensors) {
         has_opsets = true;
       } else if (message.tag() == kFunction) {
         model.functions.push_back(read_function(read_message(message), tensors));
+      } else if (message.tag() == kProducer || message.tag() == kVersion) {
+        model.producer += (model.producer.empty() ? "" : " ") + std::string(read_bytes(message));
       } else {
         message.skip();
       }
@@ -381,11 +388,21 @@ Model parse(std::string_view bytes, TensorReader tensors) {
 
 }  // namespace
 
+std::string name_of(const Node& node) {
+  const auto output = std::ranges::find_if_not(node.outputs, &std::string::empty);
+  return node.name.empty() && output != node.outputs.end() ? *output : node.name;
+}
+
+std::string full_type(const Node& node) {
+  return node.domain.empty() ? node.op_type : node.domain + "." + node.op_type;
+}
+
 Model read_model(const std::filesystem::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
   Model model = with_location(
       path.string(), [&] { return parse(file->bytes(), TensorReader(file, path.parent_path())); });
   model.origin = path.string();
+  model.path = path;
   model.files.push_back(file);
   return model;
 }

@@ -45,6 +45,7 @@ using Subgraph = std::shared_ptr<const Graph>;
 /// In a function's body, the value of the caller's attribute with this name.
 struct AttributeReference {
   std::string name;
+  std::int64_t kind = 0;  // Its number in AttributeType.
 };
 
 /// A sparse tensor is held as a dense one, a type as a ValueInfo, and an attribute of a kind that
@@ -64,6 +65,11 @@ struct Node {
   std::string overload;  // Tells apart functions of one name.
 };
 
+/// Its name, or else that of its first output.
+std::string name_of(const Node& node);
+/// "Conv", or "com.microsoft.Attention".
+std::string full_type(const Node& node);
+
 struct Graph {
   std::vector<Node> nodes;
   std::vector<TensorData> initializers;
@@ -82,6 +88,7 @@ struct Function {
   std::int64_t opset = 0;  // Of the default domain, or 0 for the model's.
   Opsets opsets;
   Attributes defaults;
+  std::vector<std::string> needed_attributes;  // Those without a default.
   Graph body;
 };
 
@@ -91,6 +98,9 @@ struct Model : Graph {
   Opsets opsets;
   std::vector<Function> functions;
   std::vector<std::shared_ptr<const MappedFile>> files;
+  std::string producer;
+  /// The file that it was read from, as long as it has not been changed since.
+  std::filesystem::path path;
 };
 
 /// How deep subgraphs and function calls may lie in each other.
@@ -98,6 +108,10 @@ constexpr int kDeepestNesting = 64;
 
 Model read_model(const std::filesystem::path& path);
 Model read_model_bytes(std::string bytes);
+/// Large weights go into a file beside it if the model would outgrow a protobuf message.
+void write_model(const std::filesystem::path& path, const Model& model);
+/// Bytes that give a serialized model these further outputs when they are appended to it.
+std::string outputs_to_append(const std::vector<std::string>& names);
 /// A serialized TensorProto that holds its own data.
 Tensor read_tensor(std::string_view bytes);
 

@@ -28,10 +28,6 @@ const ItemOperators& item_operators() {
   return table;
 }
 
-std::string full_name(const onnx::Node& node) {
-  return node.domain.empty() ? node.op_type : node.domain + "." + node.op_type;
-}
-
 bool is_built_in(const std::string& op) {
   return operator_table().contains(op) || item_operators().contains(op);
 }
@@ -46,13 +42,13 @@ class Refusals : public UnsupportedError {
   Refusals() : UnsupportedError("it has unsupported nodes") {}
 
   void add(const onnx::Node& node, const std::string& name, std::string_view reason) {
-    add(fmt::format("{}: {}", full_name(node), reason), name);
+    add({name, full_type(node), std::string(reason)});
   }
   void merge(const Refusals& more) {
-    for (const auto& [reason, names] : more.names_) {
-      for (const std::string& name : names) add(reason, name);
-    }
+    for (const Refusal& refusal : more.all_) add(refusal);
   }
+
+  const std::vector<Refusal>& all() const { return all_; }
 
   std::string message(int64_t opset) const {
     std::string lines;
@@ -66,10 +62,14 @@ class Refusals : public UnsupportedError {
   }
 
  private:
-  void add(const std::string& reason, const std::string& name) {
-    if (seen_.emplace(reason, name).second) names_[reason].push_back(name);
+  void add(const Refusal& refusal) {
+    const std::string heading = fmt::format("{}: {}", refusal.op, refusal.reason);
+    if (!seen_.emplace(heading, refusal.node).second) return;
+    names_[heading].push_back(refusal.node);
+    all_.push_back(refusal);
   }
 
+  std::vector<Refusal> all_;
   std::map<std::string, std::vector<std::string>> names_;
   std::set<std::pair<std::string, std::string>> seen_;
 };
@@ -168,8 +168,7 @@ class GraphImporter {
   };
 
   static std::string name_of(const onnx::Node& node, const std::string& prefix) {
-    if (!node.name.empty()) return prefix + node.name;
-    return prefix + *std::ranges::find_if_not(node.outputs, &std::string::empty);
+    return prefix + onnx::name_of(node);
   }
 
   /// A model's own definition wins, except over a standard operator.
@@ -180,8 +179,8 @@ class GraphImporter {
   }
 
   bool is_known(const onnx::Node& node) const {
-    return is_built_in(full_name(node)) || function_for(node) != nullptr ||
-           plugin::supplies(full_name(node));
+    return is_built_in(full_type(node)) || function_for(node) != nullptr ||
+           plugin::supplies(full_type(node));
   }
 
   void set_source(ir::Builder& builder, const std::string& name) {
@@ -211,7 +210,7 @@ class GraphImporter {
     } catch (const UnsupportedError& error) {
       refusals.add(written, name, error.what());
     } catch (const InputError& error) {
-      fail("node \"{}\" ({}, opset {}): {}", name, full_name(written), scope.call.opset,
+      fail("node \"{}\" ({}, opset {}): {}", name, full_type(written), scope.call.opset,
            error.what());
     }
     if (!results) {
@@ -221,7 +220,15 @@ class GraphImporter {
     for (size_t i = 0; i < written.outputs.size(); ++i) {
       if (!job.needed[i]) continue;
       scope.items[written.outputs[i]] = results ? std::move((*results)[i]) : Item{Kind::lost};
+      if (scope.depth == 0 && written.op_type != "Constant") name_tensor(written.outputs[i], scope);
     }
+  }
+
+  static void name_tensor(const std::string& name, Scope& scope) {
+    const Item& item = scope.items[name];
+    if (item.kind != Kind::tensor) return;
+    ir::Builder& builder = scope.place.builder;
+    builder.add_tensors(item.tensor(), {builder.source_names().add_tensor(name)});
   }
 
   /// Looks by name alone through the graphs of a node that could not be imported.
@@ -257,14 +264,14 @@ class GraphImporter {
       if (job.inputs.emplace_back(job.scope.find(name)).kind == Kind::lost) return std::nullopt;
     }
     Items results;
-    if (plugin::supplies(full_name(node))) {
+    if (plugin::supplies(full_type(node))) {
       results = call_plugin(job);
     } else if (function != nullptr) {
       results = inline_call(job, *function);
-    } else if (const auto found = item_operators().find(full_name(node));
+    } else if (const auto found = item_operators().find(full_type(node));
                found != item_operators().end()) {
       results = found->second(item_node(job));
-    } else if (full_name(node) == "Identity" && job.inputs.size() == 1) {
+    } else if (full_type(node) == "Identity" && job.inputs.size() == 1) {
       results = job.inputs;
     } else {
       for (const Value value : lower_tensors(job)) results.push_back(Item::of(value));
@@ -288,7 +295,7 @@ class GraphImporter {
     }
     ir::Builder& builder = job.scope.place.builder;
     Items results;
-    for (const Value value : plugin::lower(full_name(job.node), job.node, inputs, builder)) {
+    for (const Value value : plugin::lower(full_type(job.node), job.node, inputs, builder)) {
       results.push_back(Item::of(value));
     }
     return results;
@@ -299,7 +306,7 @@ class GraphImporter {
     for (const Item& item : job.inputs) {
       inputs.push_back(item.kind == Kind::omitted ? std::nullopt : std::optional(item.tensor()));
     }
-    const Importer& importer = operator_table().at(full_name(job.node));
+    const Importer& importer = operator_table().at(full_type(job.node));
     ir::Builder& builder = job.scope.place.builder;
     const int64_t opset = job.scope.call.opset;
     if (opset >= kOldestTableOpset || !job.node.domain.empty()) {
@@ -394,7 +401,7 @@ Items import_graph(const onnx::Model& model, NamedItems inputs, ir::Builder& bui
   try {
     return GraphImporter(model, guesses).run(model, scope, {});
   } catch (const Refusals& refusals) {
-    throw UnsupportedError(refusals.message(model.opset));
+    throw UnsupportedNodes(refusals.message(model.opset), refusals.all());
   }
 }
 

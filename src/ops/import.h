@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "burnish/error.h"
 #include "ir/graph.h"
 #include "onnx/model.h"
 #include "ops/signature.h"
@@ -14,7 +15,19 @@ namespace burnish::ops {
 constexpr int64_t kOldestOpset = 1;
 constexpr int64_t kNewestOpset = 29;
 
-/// Lowers the model to primitives. One UnsupportedError lists every node that cannot be lowered.
+struct Refusal {
+  std::string node;
+  std::string op;
+  std::string reason;
+};
+
+struct UnsupportedNodes : UnsupportedError {
+  UnsupportedNodes(const std::string& message, std::vector<Refusal> refused)
+      : UnsupportedError(message), refusals(std::move(refused)) {}
+  std::vector<Refusal> refusals;
+};
+
+/// Lowers the model to primitives. One UnsupportedNodes lists every node that cannot be lowered.
 /// An output that is a sequence becomes the outputs "name.0", "name.1" and so on.
 ir::Graph import_model(const onnx::Model& model, const Signature& signature);
 

@@ -25,11 +25,12 @@ constexpr float kCrushingRatio = 32;
 /// The calibration, by node.
 class Ranges {
  public:
-  Ranges(const Graph& graph, const onnx::Model& model, const Calibration& calibration)
+  Ranges(const Graph& graph, const onnx::Model& model, const BuildOptions& options)
       : graph_(graph),
         uses_(graph),
         names_(tensor_names(graph, model)),
-        calibration_(calibration) {}
+        calibration_(options.calibration),
+        makes_up_(options.timing_only) {}
 
   const std::string& name(NodeId id) const { return names_[id]; }
 
@@ -41,7 +42,8 @@ class Ranges {
       if (const TensorRange* range = graph_[reader].is<Reshape>() ? find(reader) : nullptr)
         return range;
     }
-    return nullptr;
+    static const TensorRange kMadeUp{.scale = 4.0F / 127};
+    return makes_up_ ? &kMadeUp : nullptr;
   }
 
   bool crushes_a_part(NodeId id) const {
@@ -58,6 +60,7 @@ class Ranges {
   Uses uses_;
   std::vector<std::string> names_;
   const Calibration& calibration_;
+  bool makes_up_;
 };
 
 std::string some_of(std::vector<std::string> names) {
@@ -82,7 +85,7 @@ Plan plan_with_ranges(const Graph& graph, const Ranges& ranges, Limits limits,
     if (ranges.find(id) == nullptr) missing.push_back(ranges.name(id));
     if (is_crushed(id)) crushed.push_back(ranges.name(id));
   }
-  if (inputs > 0 && options.calibration.empty()) {
+  if (inputs > 0 && options.calibration.empty() && !options.timing_only) {
     fail(
         "quantizing to {} needs the range of each layer's input\n  give samples of the model's "
         "inputs "
@@ -245,7 +248,7 @@ Graph quantize_layers(Graph graph, const onnx::Model& model, const BuildOptions&
                                  [&](std::uint32_t each) { return named[each]; });
     };
     std::optional<Ranges> ranges;
-    if (codes_activations(options.quantize)) ranges.emplace(part, model, options.calibration);
+    if (codes_activations(options.quantize)) ranges.emplace(part, model, options);
     Plan plan = ranges ? plan_with_ranges(part, *ranges, limits, options, reporter)
                        : make_plan(part, options.quantize, limits);
     count += plan.layers.size();

@@ -21,7 +21,12 @@ const Linker::Linked& Linker::link(const Segment& segment, const Sizes& sizes) {
     for (auto& entry : kept_) entry.second.clear();
     arena_.grow(backend_, schedule.arena_bytes(), expected_bytes_);
   }
-  Linked linked{wanted_, {}, backend_.link(schedule.calls(arena_.data.get()), sizes)};
+  std::vector<backend::Call> calls = schedule.calls(arena_.data.get());
+  Linked linked{wanted_,
+                {},
+                probe_ == nullptr
+                    ? backend_.link(calls, sizes, options_)
+                    : probe_->link({segment, sizes, std::move(calls), schedule.steps(), options_})};
   for (const ir::Type& output : segment.outputs) {
     linked.output_shapes.push_back(evaluate(output.shape, sizes));
   }

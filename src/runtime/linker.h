@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "runtime/device_memory.h"
-#include "runtime/module.h"
+#include "runtime/probe.h"
 
 namespace burnish::runtime {
 
@@ -23,8 +23,11 @@ class Linker {
     std::unique_ptr<backend::Executable> executable;
   };
 
-  Linker(backend::Backend& backend, std::size_t expected_bytes)
-      : backend_(backend), expected_bytes_(expected_bytes) {}
+  Linker(const Module& module, std::size_t expected_bytes, const SessionOptions& options)
+      : backend_(*module.backend),
+        expected_bytes_(expected_bytes),
+        options_{.replays = options.replays, .side_by_side = module.overlaps_layers},
+        probe_(options.probe) {}
 
   /// The result is valid until the next call. It allocates nothing at sizes that it has kept.
   const Linked& link(const Segment& segment, const Sizes& sizes);
@@ -33,6 +36,8 @@ class Linker {
  private:
   backend::Backend& backend_;
   std::size_t expected_bytes_;
+  backend::LinkOptions options_;
+  Probe* probe_;
   /// The most recently used first.
   std::unordered_map<const Segment*, std::list<Linked>> kept_;
   Shape wanted_;

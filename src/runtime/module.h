@@ -39,6 +39,7 @@ struct Segment {
   kernel::Program program;
   /// By step: the choice at the profile's `opt`, and then those for other parts of its range.
   std::vector<std::vector<Layer>> layers;
+  std::vector<std::string> names;  ///< By step.
   Dims symbols;
   std::size_t input_count = 0;
   std::vector<ir::Type> outputs;
@@ -62,6 +63,7 @@ struct Module {
   std::vector<std::shared_ptr<void>> weight_memory;
   /// What the memory budget leaves for a context.
   std::size_t context_budget = std::numeric_limits<std::size_t>::max();
+  bool overlaps_layers = true;
   /// How many nonces all of its sessions have drawn.
   std::shared_ptr<std::atomic<int64_t>> nonces = std::make_shared<std::atomic<int64_t>>();
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/named_range.h"
 #include "core/fail.h"
 #include "core/tensor.h"
 
@@ -14,12 +15,13 @@ size_t bytes_of(DType dtype, const Shape& shape) { return element_count(shape) *
 
 }  // namespace
 
-Runner::Runner(const Module& module, size_t expected_arena_bytes)
+Runner::Runner(const Module& module, size_t expected_arena_bytes, const SessionOptions& options)
     : module_(module),
       backend_(*module.backend),
       device_(backend_.device()),
+      probe_(options.probe),
       pool_(backend_),
-      linker_(backend_, expected_arena_bytes) {}
+      linker_(module, expected_arena_bytes, options) {}
 
 void Runner::run(const Variant& variant, const Sizes& sizes, std::span<void* const> addresses,
                  std::span<const Shape> shapes, backend::Stream stream) {
@@ -247,6 +249,16 @@ void Runner::perform(const CallPlugin& call) {
     const Shape shape = evaluate(call.result_types[i].shape, sizes_);
     views.push_back({create(call.results[i], dtype, shape), dtype, shape, {}, device_});
   }
+  if (probe_ == nullptr) {
+    invoke_plugin(call, views);
+  } else {
+    probe_->call_plugin(call, stream_, [&] { invoke_plugin(call, views); });
+  }
+  take_results(call, call.results);
+}
+
+void Runner::invoke_plugin(const CallPlugin& call, const std::vector<TensorView>& views) {
+  const backend::NamedRange range(call.origin.c_str());
   const size_t inputs = call.operands.size();
   const auto invoke = [&](std::span<const TensorView> all, void* stream) {
     with_location(fmt::format("node \"{}\"", call.origin),
@@ -267,7 +279,6 @@ void Runner::perform(const CallPlugin& call) {
     invoke(mirrors, nullptr);
     for (size_t i = inputs; i < views.size(); ++i) backend_.copy(mirrors[i], views[i], stream_);
   }
-  take_results(call, call.results);
 }
 
 }  // namespace burnish::runtime

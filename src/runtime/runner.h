@@ -22,7 +22,7 @@ class Runner {
     int buffer = BufferPool::kNone;
   };
 
-  Runner(const Module& module, std::size_t expected_arena_bytes);
+  Runner(const Module& module, std::size_t expected_arena_bytes, const SessionOptions& options);
 
   /// `addresses` and `shapes` are by port, the inputs first. An output's address is where it is
   /// wanted, or null. It may end up elsewhere all the same.
@@ -46,6 +46,7 @@ class Runner {
   void perform(const Repeat& repeat);
   void perform(const CallPlugin& call);
 
+  void invoke_plugin(const CallPlugin& call, const std::vector<TensorView>& views);
   void* create(Register target, DType dtype, const Shape& shape);
   void assign(Register target, Register source);
   void release(Register target);
@@ -64,6 +65,7 @@ class Runner {
   const Module& module_;
   backend::Backend& backend_;
   Device device_;
+  Probe* probe_;
   const Variant* variant_ = nullptr;
   backend::Stream stream_ = nullptr;
   Sizes sizes_;

@@ -32,7 +32,7 @@ Schedule::Schedule(const Segment& segment, const Sizes& sizes)
     const int64_t work = elements[step.buffers[step.problem.written_slot()]];
     if (work == 0 && std::ranges::all_of(kernel::written_slots(step.problem), is_empty)) continue;
     const Layer& layer = nearest(segment.layers[index], work);
-    steps_.emplace_back(&step, &layer);
+    steps_.emplace_back(index, &layer);
     for (const int id : step.buffers) {
       const kernel::Buffer& buffer = program.buffers[id];
       if (buffer.role != kernel::Role::activation) continue;
@@ -53,9 +53,10 @@ std::vector<backend::Call> Schedule::calls(void* arena) const {
   std::vector<backend::Call> calls;
   calls.reserve(steps_.size());
   for (const auto& [step, layer] : steps_) {
-    const std::vector<int>& ids = step->buffers;
+    const std::vector<int>& ids = program.steps[step].buffers;
     backend::Call call{layer->routine.get(), layer->weights, std::vector<int>(ids.size(), -1),
-                       address(program.buffers.size() + calls.size())};
+                       address(program.buffers.size() + calls.size()),
+                       segment_.names[step].c_str()};
     for (size_t slot = 0; slot < ids.size(); ++slot) {
       const kernel::Buffer& buffer = program.buffers[ids[slot]];
       if (buffer.role == kernel::Role::activation) {

@@ -16,12 +16,15 @@ class Schedule {
 
   std::size_t arena_bytes() const { return plan_.bytes; }
 
+  /// Each is a position among the segment's steps, and the choice that suits these sizes.
+  const std::vector<std::pair<std::size_t, const Layer*>>& steps() const { return steps_; }
+
   /// Their ports number the inputs first, and then the outputs.
   std::vector<backend::Call> calls(void* arena) const;
 
  private:
   const Segment& segment_;
-  std::vector<std::pair<const kernel::Step*, const Layer*>> steps_;
+  std::vector<std::pair<std::size_t, const Layer*>> steps_;
   /// One for each buffer, and then one for the workspace of each of `steps_`.
   std::vector<Block> blocks_;
   MemoryPlan plan_;

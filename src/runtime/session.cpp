@@ -26,13 +26,14 @@ bool usable_in_place(const TensorView& view, Device device) {
 
 bool depends_on_data(const Shape& shape) { return std::ranges::count(shape, -1) > 0; }
 
-Session::Session(std::shared_ptr<const Module> module)
+Session::Session(std::shared_ptr<const Module> module, const SessionOptions& options)
     : module_(std::move(module)),
       device_(module_->backend->device()),
+      variant_(options.variant),
       bindings_(module_->inputs.size() + module_->outputs.size()),
       addresses_(bindings_.size()),
       reservation_(reserve_for_profiles(*module_)),
-      runner_(*module_, reservation_.arena) {
+      runner_(*module_, reservation_.arena, options) {
   for (size_t port = 0; port < bindings_.size(); ++port) {
     ports_by_name_.emplace(port_at(port).name, port);
     bindings_[port].staged = {.dtype = port_at(port).type.dtype, .device = device_};
@@ -135,7 +136,7 @@ Session::Instance Session::make_instance() const {
   for (size_t port = 0; is_input(port); ++port) {
     instance.shapes.push_back(bindings_[port].view.shape);
   }
-  instance.bound = bind_sizes(*module_, instance.shapes);
+  instance.bound = bind_sizes(*module_, instance.shapes, variant_);
   const Sizes& sizes = instance.bound.sizes;
   for (const Port& output : module_->outputs) {
     Shape& shape = instance.shapes.emplace_back();

@@ -27,7 +27,7 @@ class Session {
   /// The number of shapes whose launch lists are kept.
   static constexpr std::size_t kMostShapes = Linker::kMostShapes;
 
-  explicit Session(std::shared_ptr<const Module> module);
+  explicit Session(std::shared_ptr<const Module> module, const SessionOptions& options = {});
 
   void bind(const std::string& name, const TensorView& tensor);
   /// As `bind`, but each looks for the name on its own side only.
@@ -38,6 +38,8 @@ class Session {
   void set_output_allocator(OutputAllocator allocator) { allocator_ = std::move(allocator); }
 
   const Shape& output_shape(const std::string& name);
+  /// The profile that the bound inputs will run.
+  std::size_t variant() { return current_instance().bound.variant; }
   void enqueue(backend::Stream stream);
   void synchronize();
   const TensorView& output(const std::string& name) const;
@@ -91,6 +93,7 @@ class Session {
 
   std::shared_ptr<const Module> module_;
   Device device_;
+  std::optional<std::size_t> variant_;
   /// The inputs, then the outputs. Where an output has an input's name, the name binds the input.
   std::vector<Binding> bindings_;
   std::unordered_map<std::string, std::size_t> ports_by_name_;

@@ -119,7 +119,8 @@ void check_view(const Port& port, bool is_input, const TensorView& view, Device 
   }
 }
 
-BoundSizes bind_sizes(const Module& module, const std::vector<Shape>& shapes) {
+BoundSizes bind_sizes(const Module& module, const std::vector<Shape>& shapes,
+                      std::optional<size_t> wanted_variant) {
   Sizes sizes;
   std::map<std::string, std::pair<size_t, size_t>> setters;
   for (size_t i = 0; i < shapes.size(); ++i) {
@@ -136,9 +137,17 @@ BoundSizes bind_sizes(const Module& module, const std::vector<Shape>& shapes) {
           port.name);
     }
   }
-  const auto variant = std::ranges::find_if(
-      module.variants, [&](const Variant& each) { return fits(each.sizes, sizes); });
+  auto variant = std::ranges::find_if(module.variants,
+                                      [&](const Variant& each) { return fits(each.sizes, sizes); });
   if (variant == module.variants.end()) fail_outside_profiles(module, shapes);
+  if (wanted_variant) {
+    const auto first = variant - module.variants.begin();
+    variant = module.variants.begin() + static_cast<std::ptrdiff_t>(*wanted_variant);
+    if (!fits(variant->sizes, sizes)) {
+      fail("profile {} does not take these sizes: {}; use profile {}", *wanted_variant,
+           shapes_text(module, shapes), first);
+    }
+  }
   for (const ir::Constraint& constraint : module.constraints) {
     if (constraint.holds(sizes)) continue;
     const auto is_empty = [&](const auto& size) {

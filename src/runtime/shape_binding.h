@@ -14,10 +14,11 @@ void check_view(const Port& port, bool is_input, const TensorView& view, Device 
 
 struct BoundSizes {
   Sizes sizes;              ///< Those of the inputs, and those that follow from them alone.
-  std::size_t variant = 0;  ///< The first whose profile fits.
+  std::size_t variant = 0;  ///< The one that was wanted, or else the first whose profile fits.
 };
 
 /// Takes one shape for each input, each of which has passed `check_view`.
-BoundSizes bind_sizes(const Module& module, const std::vector<Shape>& shapes);
+BoundSizes bind_sizes(const Module& module, const std::vector<Shape>& shapes,
+                      std::optional<std::size_t> wanted_variant = {});
 
 }  // namespace burnish::runtime

@@ -136,7 +136,7 @@ void with_executable(backend::Backend& backend, const kernel::Program& program, 
     calls.push_back(std::move(call));
   }
 
-  const std::unique_ptr<backend::Executable> executable = backend.link(calls, sizes);
+  const std::unique_ptr<backend::Executable> executable = backend.link(calls, sizes, {});
   use(*executable);
   backend.synchronize(nullptr);
   memory.check_guards();

@@ -124,7 +124,7 @@ class EmulatedCuda final : public backend::Backend {
   void synchronize(backend::Stream /*stream*/) override {}
   void switch_stream(backend::Stream /*next*/) override {}
   std::shared_ptr<void> create_stream() override { return nullptr; }
-  std::unique_ptr<backend::Stopwatch> create_stopwatch() override {
+  std::unique_ptr<backend::Stopwatch> create_stopwatch(bool /*spins*/) override {
     fail<Error>("the emulator keeps no time");
   }
 
@@ -146,7 +146,8 @@ class EmulatedCuda final : public backend::Backend {
   }
 
   std::unique_ptr<backend::Executable> link(std::span<const backend::Call> calls,
-                                            const Sizes& sizes) override {
+                                            const Sizes& sizes,
+                                            const backend::LinkOptions& /*options*/) override {
     return std::make_unique<EmulatedList>(calls, sizes);
   }
 };

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "analysis/benchmark.h"
+#include "analysis/verdict.h"
 #include "api/access.h"
 #include "builder/device_choice.h"
 #include "builder/pipeline.h"
@@ -142,6 +143,50 @@ TEST(Benchmark, PercentilesAreByNearestRank) {
   EXPECT_THAT((std::array{d.min, d.mean, d.median, d.p90, d.p95, d.p99, d.max}),
               ElementsAre(1, 100.5, 100.5, 180, 190, 198, 200));
   EXPECT_EQ(analysis::summarize({7}).p99, 7);
+}
+
+TEST(Benchmark, WarnsOfInstabilityAndOfWhatBoundsTheResult) {
+  const auto warnings = [](double enqueue, double transfer, const auto& compute,
+                           const BenchmarkOptions& options = {}) {
+    BenchmarkResult result{.enqueue = {.median = enqueue},
+                           .host_to_device = {.median = transfer},
+                           .compute = {.median = 10},
+                           .streams = options.streams};
+    for (int run = 0; run < 30; ++run) result.runs.push_back({.compute_end = compute(run)});
+    return analysis::warnings_of(result, true, options, {});
+  };
+  const auto steady = [](int run) { return run == 7 ? 30.0 : 10.0; };
+  EXPECT_THAT(warnings(7, 9, steady), ElementsAre());
+  EXPECT_THAT(warnings(9, 0, steady, {.cuda_graph = false}),
+              ElementsAre(HasSubstr("use a CUDA graph")));
+  EXPECT_THAT(warnings(3, 0, steady, {.streams = 4}), ElementsAre(HasSubstr("bound by enqueue")));
+  EXPECT_THAT(warnings(1, 65, steady), ElementsAre(HasSubstr("bound by transfers")));
+  EXPECT_THAT(warnings(1, 0, [](int run) { return 9.5 + run / 30.0; }),
+              ElementsAre(HasSubstr("moved from")));
+  EXPECT_THAT(warnings(1, 0, [](int run) { return 9.5 + run % 2; }),
+              ElementsAre(HasSubstr("middle half")));
+}
+
+TEST(Diff, TheNoiseOfPairedRoundsIgnoresAnOutlierAndShrinksWithTheirNumber) {
+  std::vector<double> ratios{0.99, 1, 1, 1.01, 0.99, 1.01, 3, 0.98, 1.02};
+  const double noise = analysis::paired_noise_percent(ratios);
+  EXPECT_NEAR(noise, 4 * 1.2533 * 1.4826 / 3, 1e-6);
+  for (int i = 0; i < 27; ++i) ratios.push_back(ratios[i]);
+  EXPECT_NEAR(analysis::paired_noise_percent(ratios), noise / 2, 1e-6);
+}
+
+TEST(Network, ASavedModelBuildsTheSameEngine) {
+  const Scratch scratch;
+  int count = 0;
+  for (const auto& folder : std::filesystem::directory_iterator(BURNISH_TEST_DATA "/cases")) {
+    const Network network = Network::from_onnx(folder.path() / "model.onnx");
+    network.save(scratch / "copy.onnx");
+    build(network, {.device = "cpu"}).save(scratch / "a.engine");
+    build(Network::from_onnx(scratch / "copy.onnx"), {.device = "cpu"}).save(scratch / "b.engine");
+    EXPECT_TRUE(read_file(scratch / "a.engine") == read_file(scratch / "b.engine")) << folder;
+    ++count;
+  }
+  EXPECT_GT(count, 10);
 }
 
 TEST(RandomTensor, IsSeededAndInRange) {

@@ -57,7 +57,7 @@ struct FakeBackend : backend::Backend {
   void synchronize(backend::Stream /*stream*/) override {}
   void switch_stream(backend::Stream /*next*/) override { ++switches; }
   std::shared_ptr<void> create_stream() override { return nullptr; }
-  std::unique_ptr<backend::Stopwatch> create_stopwatch() override { return nullptr; }
+  std::unique_ptr<backend::Stopwatch> create_stopwatch(bool /*spins*/) override { return nullptr; }
 
   std::vector<std::string> candidates(const kernel::Problem& /*problem*/, const Sizes& /*sizes*/,
                                       const backend::SearchOptions& options) override {
@@ -98,7 +98,8 @@ struct FakeBackend : backend::Backend {
   }
 
   std::unique_ptr<backend::Executable> link(std::span<const backend::Call> calls,
-                                            const Sizes& /*sizes*/) override {
+                                            const Sizes& /*sizes*/,
+                                            const backend::LinkOptions& /*options*/) override {
     ++links;
     last_linked = static_cast<const FakeRoutine*>(calls.back().routine)->tactic.name;
     return std::make_unique<IdleExecutable>();

@@ -32,7 +32,8 @@ class Tuner : public ::testing::Test {
   std::shared_ptr<CompiledModel> tune(const builder::Tuning& known = {}) {
     backend = std::make_shared<FakeBackend>(tactics, hardware);
     load.log = [&](LogLevel level, const std::string& text) { logs[level].push_back(text); };
-    return builder::compile(portable_graph(graph, build), known, backend, load);
+    return builder::compile(portable_graph(graph, build), known, backend, load, WeightPolicy::copy,
+                            guidance);
   }
 
   static std::string winner(const std::shared_ptr<CompiledModel>& model) {
@@ -44,10 +45,64 @@ class Tuner : public ::testing::Test {
   std::string hardware = "fake";
   BuildOptions build;
   LoadOptions load;
+  builder::Guidance guidance;
   std::shared_ptr<FakeBackend> backend;
   std::map<LogLevel, std::vector<std::string>> logs;
   Scratch scratch;
 };
+
+TEST_F(Tuner, AnEarlierChoiceLosesOnlyToAClearWin) {
+  tactics = {{"own", 10}, {"old", 5}, {"new", 6}};
+  guidance.earlier = tune()->tuning;
+  tactics = {{"own", 10}, {"new", 4.8}, {"old", 5}};
+  EXPECT_EQ(winner(tune()), "old");
+  tactics[1].microseconds = 4.7;
+  EXPECT_EQ(winner(tune()), "new");
+  tactics = {{"own", 10}, {.name = "old", .microseconds = 1, .wrong = true}};
+  EXPECT_EQ(winner(tune()), "own");
+}
+
+TEST_F(Tuner, AnEarlierChoiceCompetesEvenIfTheSearchOrTheCacheWouldPassItOver) {
+  guidance.earlier = tune()->tuning;
+  build.optimization_level = 0;
+  const builder::Guidance earlier = std::exchange(guidance, {});
+  const builder::Tuning cache = tune()->tuning;
+  guidance = earlier;
+  EXPECT_EQ(winner(tune(cache)), "fast");
+  EXPECT_THAT(backend->races, ElementsAre(ElementsAre("own", "fast")));
+}
+
+TEST_F(Tuner, AReplayTimesNothingAlsoWhenTheProblemsKeyHasChanged) {
+  guidance = {tune()->tuning, false};
+  tactics = {{"own", 1}, {"fast", 5}};
+  for (const std::string_view text : {kOneLayer, {"x = input f32[n,8]\ny = exp x\nreturn y"}}) {
+    graph = text;
+    EXPECT_EQ(winner(tune()), "fast");
+    EXPECT_THAT(backend->races, IsEmpty());
+  }
+  hardware = "another";
+  EXPECT_EQ(winner(tune()), "own");
+  EXPECT_THAT(logs[LogLevel::warning], Contains(HasSubstr("a choice for 0 of 1")));
+}
+
+TEST_F(Tuner, AForcedTacticWinsIfItIsRightAndIsPassedOverWhereItIsAbsent) {
+  tactics.push_back({"slow", 50});
+  build.layer_tactics = {{"*", "slow"}};
+  const builder::Tuning stored = tune()->tuning;
+  EXPECT_EQ(winner(tune(stored)), "slow");
+  EXPECT_THAT(backend->races, IsEmpty());
+  tactics.back().wrong = true;
+  EXPECT_EQ(winner(tune()), "fast");
+  EXPECT_THAT(logs[LogLevel::warning], Contains(HasSubstr("can take the tactic \"slow\"")));
+  guidance.insists_on_tactics = true;
+  EXPECT_THROW(tune(), InputError);
+}
+
+TEST_F(Tuner, RacesAreRepeatedOnRequest) {
+  guidance.timing_repeats = 3;
+  EXPECT_EQ(winner(tune()), "fast");
+  EXPECT_EQ(backend->races.size(), 3);
+}
 
 TEST_F(Tuner, EachPartOfARangeGetsItsOwnChoiceAndNoShapeTunes) {
   backend = std::make_shared<FakeBackend>(

@@ -49,6 +49,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """Runs the test in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def mlp_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("mlp") / "mlp.onnx"

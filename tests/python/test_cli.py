@@ -11,10 +11,9 @@ import pytest
 
 import burnish
 from bad_files import NOT_MODELS
-from command_line import call, json_of
+from command_line import BRIEFLY, call, json_of
 from graphs import MLP, assert_matches, mlp_engine, mlp_inputs, parse, reference
 
-BRIEFLY = "--warmup 0 --seconds 0 --iterations 20"
 STATISTICS = ["min", "mean", "median", "p90", "p95", "p99", "max"]
 
 

@@ -115,6 +115,13 @@ INLINE void wait_for_previous_kernel() {
   release_next_kernel();
 }
 
+// The same clock on every multiprocessor.
+INLINE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
+  return now;
+}
+
 INLINE void prefetch(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }

@@ -85,6 +85,21 @@ extern "C" __global__ void evict(const EvictParams p) {
   }
 }
 
+struct StampParams {
+  u64* ring;  // How many times have been noted, and then the last `length` of them.
+  u64 length;
+};
+
+// Notes when the kernel before it has ended. It holds back the next one no more than that does.
+extern "C" __global__ void stamp(const StampParams p) {
+  release_next_kernel();
+  const u64 count = *static_cast<volatile u64*>(p.ring);
+  u64* const place = p.ring + 1 + count % p.length;
+  wait_for_previous_kernel();
+  *place = nanoseconds();
+  *p.ring = count + 1;
+}
+
 struct CopyParams {
   const char* source;
   char* target;
