@@ -58,7 +58,7 @@ target_link_libraries(burnish_objects
   PRIVATE burnish_warnings)
 set_source_files_properties(src/api/engine.cpp PROPERTIES
   COMPILE_DEFINITIONS BURNISH_VERSION="${PROJECT_VERSION}")
-set_source_files_properties(src/cpu/simd.cpp src/cpu/pairs.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(src/cpu/simd.cpp PROPERTIES COMPILE_OPTIONS -O3)
 # Conversions between types vectorize only if their unused branches may be computed.
 set_source_files_properties(src/core/dtype.cpp src/core/saturate.cpp src/ir/quantized.cpp
   src/kernel/packed_weights.cpp src/quantize/histogram.cpp src/quantize/weights.cpp

@@ -100,7 +100,8 @@ def slowdowns(bench: Bench) -> bool:
     passed &= verdict(
         not any(diff["is_slowdown"] for diff in diffs),
         f"an engine against itself, {len(diffs)} times: {min(changes):+.2f}% to "
-        f"{max(changes):+.2f}%, with noise of at most {max(d['noise_percent'] for d in diffs):.2f}%",
+        f"{max(changes):+.2f}%, with noise of at most "
+        f"{max(diff['noise_percent'] for diff in diffs):.2f}%",
     )
 
     times: dict[str, dict[str, float]] = {}

@@ -212,8 +212,9 @@ std::shared_ptr<CompiledModel> compile(PortableModel portable, Tuning tuning,
   }
 
   model->portable.require_unchanged_files();
-  const WeightBytes bytes = upload_weights(module, model->portable, needs.borrow,
-                                           budget.bytes - needs.activations, reporter);
+  const WeightBytes bytes =
+      upload_weights(module, model->portable, needs.borrow, policy == WeightPolicy::borrow,
+                     budget.bytes - needs.activations, reporter);
   module.context_budget = budget.bytes - bytes.own;
   model->stats.weight_bytes = bytes.own + bytes.borrowed;
   model->stats.borrowed_bytes = bytes.borrowed;

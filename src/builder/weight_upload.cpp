@@ -1,5 +1,7 @@
 #include "builder/weight_upload.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <map>
 #include <string>
@@ -29,9 +31,17 @@ struct Upload {
 
 size_t footprint(size_t bytes) { return runtime::aligned_size(std::max<size_t>(bytes, 1)); }
 
-std::optional<ir::Location> readable_in_place(const WeightRef& weight, Device device) {
+using Files = std::span<const std::shared_ptr<const MappedFile>>;
+
+std::optional<ir::Location> readable_in_place(const WeightRef& weight, Device device, Files files) {
   constexpr std::uintptr_t kAlignment = 16;
-  std::optional<ir::Location> found = ir::is_lent(*weight) ? ir::locate(weight) : std::nullopt;
+  std::optional<ir::Location> found = ir::locate(weight);
+  const auto holds_it = [&](const auto& file) {
+    const std::string_view bytes = file->bytes();
+    return std::less_equal<const void*>()(bytes.data(), found->view.data) &&
+           std::less<const void*>()(found->view.data, bytes.data() + bytes.size());
+  };
+  if (found && !ir::is_lent(*weight) && std::ranges::none_of(files, holds_it)) return std::nullopt;
   const bool usable = found && found->view.device == device && is_dense(found->view) &&
                       reinterpret_cast<std::uintptr_t>(found->view.data) % kAlignment == 0;
   return usable ? found : std::nullopt;
@@ -39,8 +49,9 @@ std::optional<ir::Location> readable_in_place(const WeightRef& weight, Device de
 
 class UploadList {
  public:
-  UploadList(runtime::Module& module, bool borrow)
-      : device_(module.backend->device()), borrow_(borrow) {
+  /// What it may borrow includes the contents of `files`.
+  UploadList(runtime::Module& module, bool borrow, Files files = {})
+      : device_(module.backend->device()), borrow_(borrow), files_(files) {
     for (runtime::Variant& variant : module.variants) {
       for (runtime::Segment& segment : variant.segments) {
         for (size_t i = 0; i < segment.layers.size(); ++i) {
@@ -65,7 +76,8 @@ class UploadList {
           positions_.try_emplace({ir::identity_of(*buffer.weight), packing}, uploads.size());
       if (added) {
         Upload upload{buffer.weight, packing.empty() ? nullptr : layer.routine.get(), slot};
-        if (borrow_ && packing.empty()) upload.borrowed = readable_in_place(buffer.weight, device_);
+        if (borrow_ && packing.empty())
+          upload.borrowed = readable_in_place(buffer.weight, device_, files_);
         uploads.push_back(std::move(upload));
       }
       uploads[entry->second].readers.push_back(&layer.weights[slot]);
@@ -74,6 +86,7 @@ class UploadList {
 
   Device device_;
   bool borrow_;
+  Files files_;
   std::map<std::pair<std::string, std::string>, size_t> positions_;
 };
 
@@ -93,6 +106,13 @@ class Slabs {
     room_ -= bytes;
     taken_ += bytes;
     return {module_.weight_memory.back(), std::exchange(next_, next_ + bytes)};
+  }
+
+  /// Makes a tensor's own memory one of the allocations.
+  std::shared_ptr<void> adopt(const Tensor& tensor) {
+    taken_ += tensor.bytes();
+    if (taken_ > limit_) fail_to_pack(taken_, limit_);
+    return module_.weight_memory.emplace_back(std::make_shared<Tensor>(tensor), tensor.data());
   }
 
  private:
@@ -197,9 +217,14 @@ class Uploader {
       return memory.get();
     }
     const Tensor packed = upload.packer->pack(upload.slot, weight->load());
-    const std::shared_ptr<void> memory = take(packed.bytes(), expected);
+    // On the host, a copy would hold a large weight twice for a moment.
+    constexpr size_t kLarge = size_t{4} << 20U;
+    const bool stays = backend_->device() == Device::cpu() && packed.bytes() >= kLarge;
+    bytes_ += stays ? packed.bytes() : 0;
+    const std::shared_ptr<void> memory =
+        stays ? slabs_.adopt(packed) : take(packed.bytes(), expected);
     const TensorView target{memory.get(), packed.dtype(), packed.shape(), {}, backend_->device()};
-    backend_->copy(packed.view(), target, nullptr);
+    if (!stays) backend_->copy(packed.view(), target, nullptr);
     const auto* reversible = dynamic_cast<const backend::ReversiblePacking*>(upload.packer);
     if (const auto unpack = reversible ? reversible->unpacker(upload.slot, *weight) : nullptr) {
       const WeightRef held = ir::memory_weight(target, memory, download(), false);
@@ -246,6 +271,13 @@ WeightBytes estimate(const std::vector<Upload>& uploads) {
   return total;
 }
 
+/// What has been read of the model's files would count as the process's memory beside its copy. A
+/// page that is needed again is read again.
+void drop_file_pages(const PortableModel& model) {
+  for (const auto& file : model.files)
+    madvise(const_cast<char*>(file->bytes().data()), file->bytes().size(), MADV_DONTNEED);
+}
+
 /// Copies to the host the sections that the device holds only in part, or changed.
 void detach_from_lender(const PortableModel& model) {
   for (const WeightRef& weight : model.sections) {
@@ -262,11 +294,14 @@ WeightBytes weigh(runtime::Module& module, bool borrow) {
 }
 
 WeightBytes upload_weights(runtime::Module& module, const PortableModel& model, bool borrow,
-                           size_t room, const Reporter& reporter) {
-  const std::vector<Upload> uploads = UploadList(module, borrow).uploads;
+                           bool borrows_files, size_t room, const Reporter& reporter) {
+  const std::vector<Upload> uploads =
+      UploadList(module, borrow, borrows_files ? Files(model.files) : Files()).uploads;
   WeightBytes expected = estimate(uploads);
   Uploader uploader(module, room);
   std::vector<std::shared_ptr<void>> lenders;
+  constexpr size_t kBytesBetweenDrops = size_t{4} << 20U;
+  size_t next_drop = 0;
   for (size_t i = 0; i < uploads.size(); ++i) {
     const Upload& upload = uploads[i];
     void* address = nullptr;
@@ -276,6 +311,10 @@ WeightBytes upload_weights(runtime::Module& module, const PortableModel& model, 
     } else {
       expected.own -= footprint(ir::bytes_of(*upload.weight));
       address = uploader.upload(upload, expected.own);
+      if (uploader.bytes() >= next_drop) {
+        drop_file_pages(model);
+        next_drop = uploader.bytes() + kBytesBetweenDrops;
+      }
     }
     for (void** reader : upload.readers) *reader = address;
     reporter.progress("loading weights", i + 1, uploads.size());

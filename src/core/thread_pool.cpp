@@ -7,6 +7,8 @@
 #include <chrono>
 #include <utility>
 
+#include "core/cpu_quota.h"
+
 namespace burnish {
 namespace {
 
@@ -28,12 +30,16 @@ bool spin_until(const Ready& ready) {
 }  // namespace
 
 int usable_cores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
-  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
+  static const std::optional<int> quota = quota_cores("/sys/fs/cgroup", "/proc/self/cgroup");
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
+                        ? CPU_COUNT(&allowed)
+                        : static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
+  return std::min(cores, quota.value_or(cores));
 }
 
-ThreadPool::ThreadPool(int threads) : process_(getpid()) {
+ThreadPool::ThreadPool(int threads, Sharing sharing)
+    : parts_(sharing == Sharing::by_thread ? std::max(threads, 1) : 1), process_(getpid()) {
   for (int thread = 1; thread < threads; ++thread) {
     workers_.emplace_back([this, thread] { work(thread); });
   }
@@ -59,8 +65,11 @@ void ThreadPool::run(std::int64_t count, const Task& task) {
     return;
   }
   task_ = &task;
-  count_ = count;
-  next_ = 0;
+  for (std::int64_t i = 0, start = 0; i < std::ssize(parts_); ++i) {
+    parts_[i].next.store(start, std::memory_order_relaxed);
+    start += (count - start + std::ssize(parts_) - i - 1) / (std::ssize(parts_) - i);
+    parts_[i].end = start;
+  }
   ++epoch_;
   epoch_.notify_all();
   drain(0);
@@ -86,9 +95,14 @@ void ThreadPool::work(int thread) {
 
 void ThreadPool::drain(int thread) {
   try {
-    for (std::int64_t i = next_++; i < count_; i = next_++) (*task_)(i, thread);
+    for (size_t turn = 0; turn < parts_.size(); ++turn) {
+      Part& part = parts_[(thread + turn) % parts_.size()];
+      while (part.next < part.end) {
+        if (const std::int64_t i = part.next++; i < part.end) (*task_)(i, thread);
+      }
+    }
   } catch (...) {
-    next_ = count_;
+    for (Part& part : parts_) part.next = part.end;
     if (!failed_.exchange(true)) error_ = std::current_exception();
   }
 }

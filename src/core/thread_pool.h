@@ -19,8 +19,15 @@ class ThreadPool {
   /// Takes the task's number, and the number of the thread, which is below `size()`.
   using Task = std::function<void(std::int64_t, int)>;
 
+  enum class Sharing : std::uint8_t {
+    in_order,  ///< Tasks start in the order of their numbers.
+    /// Each thread starts on its own part of the numbers, and then helps the others. From loop to
+    /// loop it so finds the same part of the data in its cache.
+    by_thread,
+  };
+
   /// `threads` counts the calling thread.
-  explicit ThreadPool(int threads);
+  explicit ThreadPool(int threads, Sharing sharing = Sharing::in_order);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
@@ -35,15 +42,20 @@ class ThreadPool {
   void work(int thread);
   void drain(int thread);
 
+  /// Tasks that no thread has taken yet.
+  struct alignas(64) Part {
+    std::atomic<std::int64_t> next{0};
+    std::int64_t end = 0;
+  };
+
+  std::vector<Part> parts_;
   std::vector<std::thread> workers_;
   int process_;
   std::mutex owner_;
   const Task* task_ = nullptr;
-  std::int64_t count_ = 0;
   std::exception_ptr error_;
   std::atomic<bool> failed_{false};
   std::atomic<bool> stopping_{false};
-  alignas(64) std::atomic<std::int64_t> next_{0};
   /// Odd while a loop is open to workers.
   alignas(64) std::atomic<std::uint32_t> epoch_{0};
   alignas(64) std::atomic<int> busy_{0};

@@ -45,6 +45,9 @@ struct Block {
 struct Packed {
   Panels keys;
   Panels values;
+  /// Instead of the panels, for few queries.
+  Plane key_rows{};
+  Plane value_rows{};
 };
 
 class AttentionJob {
@@ -88,11 +91,18 @@ class AttentionJob {
           std::min(part_start(blocks(), parts_, part + 1) * kBlockQueries, queries_);
       block.first = part_start(blocks(), parts_, part) * kBlockQueries;
       block.count = end - block.first;
-      const Packed packed = panels_for(most_keys(launch, block));
-      for (int64_t i = 0; i < packed.keys.count(); ++i)
-        packed.keys.pack(k, i, packed_keys_.in(scratch));
-      for (int64_t i = 0; i < packed.values.count(); ++i)
-        packed.values.pack(v, i, packed_values_.in(scratch));
+      Packed packed = panels_for(most_keys(launch, block));
+      if (reads_rows_) {
+        packed.key_rows = rows_of(k, k_.strides[2], packed.keys.columns, problem_.width,
+                                  packed_keys_.in(scratch));
+        packed.value_rows = rows_of(v, v_.strides[2], packed.keys.columns, problem_.value_width,
+                                    packed_values_.in(scratch));
+      } else {
+        for (int64_t i = 0; i < packed.keys.count(); ++i)
+          packed.keys.pack(k, i, packed_keys_.in(scratch));
+        for (int64_t i = 0; i < packed.values.count(); ++i)
+          packed.values.pack(v, i, packed_values_.in(scratch));
+      }
       for (; block.first < end; block.first += kBlockQueries) {
         block.count = std::min(kBlockQueries, end - block.first);
         attend(launch, block, packed, scratch);
@@ -105,6 +115,15 @@ class AttentionJob {
 
   Packed panels_for(int64_t keys) const {
     return {{&simd_, 1, problem_.width, keys}, {&simd_, 1, keys, problem_.value_width}};
+  }
+
+  /// The rows as floats: where they are, or else in `spare`.
+  Plane rows_of(const Matrix& x, int64_t stride, int64_t count, int64_t width, float* spare) const {
+    if (x.dtype == DType::float32) return {x.data, stride, 1};
+    for (int64_t r = 0; r < count; ++r)
+      simd_.widen(x.dtype, static_cast<const std::uint16_t*>(x.data) + r * stride,
+                  spare + r * width, width);
+    return {spare, width, 1};
   }
 
   /// How many keys one query of the block sees.
@@ -126,7 +145,7 @@ class AttentionJob {
     for (int64_t r = 0; r < result.rows; ++r) rows[r] = a.data + r * a.stride;
     for (int64_t panel = 0; panels.first_column(panel) < result.columns; ++panel) {
       for (int64_t r = 0; r < result.rows; r += kStripRows) {
-        simd_.multiply(
+        simd_.multiply.run(
             {.a = &rows[r],
              .depth = a.columns,
              .b = b + panels.start(panel),
@@ -137,17 +156,11 @@ class AttentionJob {
     }
   }
 
-  /// x = fn(x, y).
-  void update(ir::Fn fn, const Rows& x, const Plane& y = {}) const {
-    const std::array operands{Plane{x.data, x.stride, 1}, y};
-    simd_.find_map(fn)(operands.data(), x);
-  }
-
   Plane bias_of(const Launch& launch, const Block& block, int64_t keys, float* spare) const {
     const int64_t down = bias_.strides[2];
     const int64_t across = bias_.strides[3];
     const void* first = bias_.at(launch, block.batch, block.head, block.first);
-    if (bias_.dtype == DType::float32 && (across == 0 || across == 1)) return {first, down, across};
+    if (bias_.dtype == DType::float32 && across == 1) return {first, down, across};
     for (int64_t r = 0; r < (down == 0 ? 1 : block.count); ++r) {
       const void* row = bias_.at(launch, block.batch, block.head, block.first + r);
       if (across == 1) {
@@ -174,24 +187,25 @@ class AttentionJob {
     const Rows sums{sums_.in(scratch), packed.values.padded_columns(), block.count,
                     problem_.value_width};
     std::array<float, kBlockQueries> totals{};
-    if (keys > 0) {
+    const Plane bias =
+        problem_.bias ? bias_of(launch, block, keys, wide_bias_.in(scratch)) : Plane();
+    if (!reads_rows_)
       multiply({q, width, block.count, width}, packed.keys, packed_keys_.in(scratch), scores);
-      const auto scale = static_cast<float>(problem_.scale);
-      update(ir::Fn::mul, scores, {&scale, 0, 0});
-      if (problem_.bias)
-        update(ir::Fn::add, scores, bias_of(launch, block, keys, wide_bias_.in(scratch)));
-      for (int64_t r = 0; r < block.count; ++r) {
-        float* row = scores.data + r * scores.stride;
-        std::fill(row + keys_of(launch, block, r), row + keys, -INFINITY);
-      }
-      const Plane all{scores.data, scores.stride, 1};
-      simd_.fold_each_row(ir::Reduction::max, all, block.count, keys, totals.data());
-      update(ir::Fn::sub, scores, {totals.data(), 1, 0});
-      update(ir::Fn::exp, scores);
-      simd_.fold_each_row(ir::Reduction::sum, all, block.count, keys, totals.data());
+    for (int64_t r = 0; r < block.count; ++r) {
+      float* row = scores.data + r * scores.stride;
+      const int64_t seen = keys_of(launch, block, r);
+      if (reads_rows_) simd_.dot_each_row(packed.key_rows, q + r * width, seen, width, row);
+      const auto* added = static_cast<const float*>(bias.data);
+      totals[r] = simd_.soften(row, static_cast<float>(problem_.scale),
+                               added != nullptr ? added + r * bias.row_stride : nullptr, seen);
+      std::fill(row + seen, row + keys, 0.0F);
+      if (reads_rows_)
+        simd_.dot_each_column(packed.value_rows, row, seen, sums.columns,
+                              sums.data + r * sums.stride);
     }
-    multiply(scores, packed.values, packed_values_.in(scratch), sums);
-    if (keys > 0) update(ir::Fn::div, sums, {totals.data(), 1, 0});
+    if (!reads_rows_) multiply(scores, packed.values, packed_values_.in(scratch), sums);
+    const std::array operands{Plane{sums.data, sums.stride, 1}, Plane{totals.data(), 1, 0}};
+    simd_.find_map(ir::Fn::div)(operands.data(), sums);
     for (int64_t r = 0; r < block.count; ++r) {
       float* row = sums.data + r * sums.stride;
       if (keys_of(launch, block, r) == 0 || (problem_.zero_masked_rows && std::isnan(totals[r])))
@@ -215,6 +229,9 @@ class AttentionJob {
   View bias_;
   View counts_;
   Packed largest_;
+  /// Packing would take longer than so few queries.
+  bool reads_rows_ =
+      queries_ <= 3 && problem_.width % simd_.lanes == 0 && problem_.value_width % simd_.lanes == 0;
   int64_t parts_ = 0;
   Layout scratch_;
   Layout::Array<float> packed_keys_ = scratch_.add<float>(largest_.keys.elements());

@@ -1,18 +1,22 @@
 #include "cpu/backend.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <chrono>
+#include <cmath>
+#include <cstring>
 #include <deque>
+#include <map>
 #include <random>
 #include <utility>
 
 #include "backend/named_range.h"
 #include "core/fail.h"
 #include "core/tensor.h"
-#include "cpu/direct.h"
 #include "cpu/free_memory.h"
 #include "cpu/processor.h"
-#include "cpu/routine.h"
+#include "cpu/tactics.h"
 
 namespace burnish::cpu {
 namespace {
@@ -80,10 +84,14 @@ class Executable final : public backend::Executable {
   std::vector<std::shared_ptr<void>> scratches_;
 };
 
-std::string tactic_for(const kernel::Problem& problem) {
-  if (problem.product() != nullptr) return "cpu.panels";
-  if (problem.direct() != nullptr) return "cpu." + problem.kind();
-  return problem.attention() != nullptr ? "cpu.attention" : "cpu.blocks";
+/// In a whole network, a layer mostly finds its weights gone from the caches.
+void evict([[maybe_unused]] const Tensor& weight) {
+#if defined(__x86_64__)
+  constexpr size_t kCacheLine = 64;
+  for (size_t at = 0; at < weight.bytes(); at += kCacheLine)
+    __builtin_ia32_clflush(weight.data<char>() + at);
+  __builtin_ia32_mfence();
+#endif
 }
 
 Tensor random_slot(const kernel::Slot& slot, const Sizes& sizes, std::uint32_t seed) {
@@ -95,13 +103,60 @@ Tensor random_slot(const kernel::Slot& slot, const Sizes& sizes, std::uint32_t s
   return values.converted(slot.dtype);
 }
 
+/// Routines that are ready to run on the same random data.
+class Trial {
+ public:
+  Trial(const kernel::Problem& problem, const Sizes& sizes,
+        std::span<const backend::Routine* const> routines,
+        const std::shared_ptr<ThreadPool>& pool) {
+    for (const kernel::Slot& slot : problem.slots)
+      slots.push_back(random_slot(slot, sizes, slots.size() + 1));
+    size_t bytes = 0;
+    for (const backend::Routine* routine : routines)
+      bytes = std::max(bytes, routine->workspace(sizes));
+    workspace_ = allocate_host(bytes);
+    std::memset(workspace_.get(), 0, bytes);
+    std::map<std::pair<int, std::string>, Tensor> packed;
+    for (const backend::Routine* routine : routines) {
+      backend::Call call{.routine = routine, .workspace = workspace_.get()};
+      std::vector<Tensor>& weights = weights_.emplace_back();
+      for (int slot = 0; slot < std::ssize(slots); ++slot) {
+        const std::string packing = routine->packing(slot);
+        const auto [entry, added] = packed.try_emplace({slot, packing}, slots[slot]);
+        if (added && !packing.empty()) entry->second = routine->pack(slot, slots[slot]);
+        if (!packing.empty()) weights.push_back(entry->second);
+        call.pointers.push_back(entry->second.data());
+      }
+      executables_.emplace_back(std::span(&call, 1), sizes, pool);
+    }
+  }
+
+  /// Gives the milliseconds.
+  double run(size_t routine) {
+    std::ranges::for_each(weights_[routine], evict);
+    const Clock::time_point start = Clock::now();
+    executables_[routine].run({}, nullptr);
+    return milliseconds(Clock::now() - start);
+  }
+
+  std::vector<Tensor> slots;
+
+ private:
+  std::shared_ptr<void> workspace_;
+  std::vector<std::vector<Tensor>> weights_;
+  std::deque<Executable> executables_;
+};
+
 class Backend final : public backend::Backend {
  public:
-  explicit Backend(int threads) : pool_(std::make_shared<ThreadPool>(threads)) {}
+  Backend(int threads, const Simd& simd)
+      : simd_(simd), pool_(std::make_shared<ThreadPool>(threads, ThreadPool::Sharing::by_thread)) {}
 
   Device device() const override { return Device::cpu(); }
   std::string fingerprint() const override { return fmt::format("CPU {}", simd_.name); }
-  kernel::Target target() const override { return {.multiplies_int8 = true}; }
+  kernel::Target target() const override {
+    return {.multiplies_int8 = true, .unpacks_weights = true};
+  }
   Facts hardware() const override {
     return {{"Device", processor_name()},
             {"Instruction set", simd_.name},
@@ -123,41 +178,49 @@ class Backend final : public backend::Backend {
     return std::make_unique<Stopwatch>();
   }
 
-  std::vector<std::string> candidates(const kernel::Problem& problem, const Sizes& /*sizes*/,
-                                      const backend::SearchOptions& /*options*/) override {
-    return {tactic_for(problem)};
+  std::vector<std::string> candidates(const kernel::Problem& problem, const Sizes& sizes,
+                                      const backend::SearchOptions& options) override {
+    return list_tactics(problem, sizes, options.level, pool_->size(), simd_);
   }
 
   std::shared_ptr<const backend::Routine> prepare(const kernel::Problem& problem,
                                                   const Sizes& sizes, const std::string& tactic,
                                                   backend::CodeCache& /*code*/) override {
-    if (tactic != tactic_for(problem)) {
-      fail<Error>("the CPU has no tactic \"{}\" for a {} layer; rebuild the engine", tactic,
-                  problem.kind());
-    }
-    if (problem.product() != nullptr) return product_routine(problem, simd_);
-    if (problem.attention() != nullptr) return attention_routine(problem, simd_);
-    if (problem.direct() != nullptr) return direct_routine(problem);
-    return fused_routine(problem, sizes, simd_);
+    return make_routine(problem, sizes, tactic, simd_);
   }
 
+  /// The routines take turns, so that other load on the machine slows them alike.
   std::vector<backend::Measurement> measure(
       const kernel::Problem& problem, const Sizes& sizes,
       std::span<const backend::Routine* const> routines) override {
-    constexpr double kTolerance = 1e-2;
-    std::vector<backend::Measurement> measurements;
+    constexpr int kRounds = 5;
+    constexpr double kMostMilliseconds = 200;
+    // A code may come out one step away.
+    const int written = problem.written_slot();
+    const double tolerance = problem.slots[written].dtype == DType::float32 ? 1e-4 : 1e-2;
+    Trial trial(problem, sizes, routines, pool_);
+    std::vector<backend::Measurement> measurements(routines.size());
     Tensor expected;
-    for (const backend::Routine* routine : routines) {
-      const auto [result, microseconds] = time(problem, sizes, *routine);
-      if (measurements.empty()) expected = result;
-      const double error = relative_error(result, expected);
-      measurements.push_back(
-          error <= kTolerance
-              ? backend::Measurement{.microseconds = microseconds}
-              : backend::Measurement{.failure = fmt::format("its result is off by {:.2g}", error)});
+    double spent = 0;
+    for (int round = 0; round < kRounds && spent < kMostMilliseconds; ++round) {
+      for (size_t i = 0; i < routines.size(); ++i) {
+        backend::Measurement& measurement = measurements[i];
+        if (!measurement.failure.empty()) continue;
+        const double time = trial.run(i);
+        spent += time;
+        measurement.microseconds =
+            std::min(measurement.microseconds.value_or(INFINITY), 1e3 * time);
+        if (round > 0) continue;
+        if (i == 0) expected = dense_copy(trial.slots[written].view());
+        if (const double error = relative_error(trial.slots[written], expected);
+            !(error <= tolerance))
+          measurement = {.failure = fmt::format("its result is off by {:.2g}", error)};
+      }
     }
     return measurements;
   }
+
+  void end_tuning() override { malloc_trim(0); }
 
   std::unique_ptr<backend::Executable> link(std::span<const backend::Call> calls,
                                             const Sizes& sizes,
@@ -166,36 +229,18 @@ class Backend final : public backend::Backend {
   }
 
  private:
-  /// The written slot, and the best of a few times in microseconds.
-  std::pair<Tensor, double> time(const kernel::Problem& problem, const Sizes& sizes,
-                                 const backend::Routine& routine) {
-    constexpr int kRuns = 3;
-    const std::shared_ptr<void> workspace = allocate(routine.workspace(sizes));
-    backend::Call call{.routine = &routine, .workspace = workspace.get()};
-    std::vector<Tensor> slots;
-    for (int slot = 0; slot < std::ssize(problem.slots); ++slot) {
-      const Tensor values = random_slot(problem.slots[slot], sizes, slot + 1);
-      slots.push_back(routine.packing(slot).empty() ? values : routine.pack(slot, values));
-      call.pointers.push_back(slots.back().data());
-    }
-    Executable executable({&call, 1}, sizes, pool_);
-    Stopwatch stopwatch;
-    stopwatch.mark(nullptr);
-    for (int run = 0; run < kRuns; ++run) {
-      executable.run({}, nullptr);
-      stopwatch.mark(nullptr);
-    }
-    return {slots[problem.written_slot()], 1e3 * std::ranges::min(stopwatch.laps(kRuns))};
-  }
-
-  const Simd& simd_ = best_simd();
+  const Simd& simd_;
   std::shared_ptr<ThreadPool> pool_;
 };
 
 }  // namespace
 
 std::shared_ptr<backend::Backend> create_backend(int threads) {
-  return std::make_shared<Backend>(threads > 0 ? threads : usable_cores());
+  return create_backend(threads, best_simds().front());
+}
+
+std::shared_ptr<backend::Backend> create_backend(int threads, const Simd& simd) {
+  return std::make_shared<Backend>(threads > 0 ? threads : usable_cores(), simd);
 }
 
 }  // namespace burnish::cpu

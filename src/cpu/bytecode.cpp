@@ -81,6 +81,10 @@ class Compiler {
     const ir::Fn fn = instr.kind == Kind::reduce ? ir::combiner(instr.reduction) : instr.fn;
     const DType from = body_[instr.operands.back()].dtype;
     if (!held_as_float(from) || !held_as_float(instr.dtype)) return nullptr;
+    if (const Instr& last = body_[instr.operands.back()];
+        fn == pow && last.kind == Kind::constant && last.value.real == 3) {
+      return code_.simd->cube;
+    }
     // Arithmetic on booleans, and a cast to them, would leave values other than 0 and 1.
     const bool keeps_booleans =
         ir::info(fn).gives_boolean || fn == select || fn == min || fn == max;

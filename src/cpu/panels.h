@@ -9,7 +9,7 @@
 
 namespace burnish::cpu {
 
-/// A view of float32, 16-bit float or int8 elements, indexed by tap, depth and column.
+/// A view of floats or of integer codes, indexed by tap, depth and column.
 struct Matrix {
   DType dtype = DType::float32;
   const void* data = nullptr;
@@ -20,14 +20,16 @@ struct Matrix {
   int64_t depth = 0;
 };
 
-/// A matrix as float32 panels of columns, one after another. Each is dense in the order tap, depth,
-/// column. The last may be narrower, and is filled with zeros to a whole vector. For int8, an
-/// element is two neighbours along the depth, as int16.
+/// A matrix as panels of columns, one after another. Each is dense in the order tap, depth, column.
+/// The last may be narrower, and is filled with zeros to a whole vector. Of codes, an element is a
+/// word as Codes describes, and the depth counts any word of correction.
 struct Panels {
   const Simd* simd = nullptr;
   int64_t taps = 1;
   int64_t depth = 0;
   int64_t columns = 0;
+  /// Of an element: float32, which also stands for a word, or the 16-bit type of the source.
+  DType dtype = DType::float32;
 
   int64_t count() const { return ceil_div(columns, simd->panel_columns); }
   int64_t padded_columns() const { return round_up(columns, simd->lanes); }
@@ -41,7 +43,7 @@ struct Panels {
   int64_t width(int64_t panel) const { return round_up(used_width(panel), simd->lanes); }
 
   /// Writes one panel to its place among the elements at `packed`.
-  void pack(const Matrix& source, int64_t panel, float* packed) const;
+  void pack(const Matrix& source, int64_t panel, void* packed) const;
 };
 
 }  // namespace burnish::cpu

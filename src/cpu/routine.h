@@ -1,8 +1,10 @@
-// The three kinds of routine, and how they are run.
+// The kinds of routine, and how they are run.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <span>
 
@@ -21,6 +23,15 @@ struct Launch {
   std::span<const std::shared_ptr<void>> scratches;
 
   std::byte* scratch(int thread) const { return static_cast<std::byte*>(scratches[thread].get()); }
+
+  /// As ThreadPool::run, on at most `threads` threads.
+  void run(int64_t count, int threads, const ThreadPool::Task& task) const {
+    if (threads >= pool->size()) return pool->run(count, task);
+    pool->run(threads, [&](int64_t part, int thread) {
+      for (int64_t i = count * part / threads; i < count * (part + 1) / threads; ++i)
+        task(i, thread);
+    });
+  }
 };
 
 /// A routine at one shape.
@@ -63,12 +74,51 @@ constexpr int64_t part_start(int64_t count, int64_t parts, int64_t part) {
   return count / parts * part + count % parts * part / parts;
 }
 
+/// Rows in as few strips as hold them. They are nearly equal, as a short one cannot keep the
+/// multipliers busy.
+struct Strips {
+  Strips(int64_t rows, int64_t most_rows)
+      : count((rows + most_rows - 1) / most_rows), least(rows / count), longer(rows % count) {}
+
+  int64_t start(int64_t strip) const { return strip * least + std::min(strip, longer); }
+  int64_t rows(int64_t strip) const { return least + (strip < longer ? 1 : 0); }
+  /// Where the strips that are as tall as this one end.
+  int64_t end_of_equals(int64_t strip) const { return strip < longer ? longer : count; }
+
+  int64_t count;
+  int64_t least;
+  int64_t longer;
+};
+
 /// How many tasks keep this many threads evenly busy.
 constexpr int64_t tasks_for(int threads) { return threads == 1 ? 1 : 4 * threads; }
 
+/// What the tuner chooses for a product.
+struct Blocking {
+  /// Of a slab: as much of a panel as stays in the cache while every strip of a task reads it.
+  int64_t depth = 512;
+  /// The most in a task, which should stay in the cache from one panel to the next. For Winograd's
+  /// method these are tiles.
+  int64_t rows = 216;
+  /// The most that it takes.
+  int threads = std::numeric_limits<int>::max();
+};
+
 std::shared_ptr<const Routine> fused_routine(const kernel::Problem& problem, const Sizes& sizes,
                                              const Simd& simd);
-std::shared_ptr<const Routine> product_routine(const kernel::Problem& problem, const Simd& simd);
+std::shared_ptr<const Routine> product_routine(const kernel::Problem& problem,
+                                               const Blocking& blocking, const Simd& simd);
+/// `side` is that of an output tile: 2 or 4.
+bool has_winograd_routine(const kernel::Problem& problem, int64_t side, const Simd& simd);
+std::shared_ptr<const Routine> winograd_routine(const kernel::Problem& problem, int64_t side,
+                                                const Blocking& blocking, const Simd& simd);
+std::shared_ptr<const Routine> coded_weights_routine(const kernel::Problem& problem,
+                                                     const Simd& simd);
+bool has_dots_routine(const kernel::Problem& problem, const Simd& simd);
+std::shared_ptr<const Routine> dots_routine(const kernel::Problem& problem, const Simd& simd);
+bool has_depthwise_routine(const kernel::Problem& problem, const Simd& simd);
+std::shared_ptr<const Routine> depthwise_routine(const kernel::Problem& problem,
+                                                 const Blocking& blocking, const Simd& simd);
 std::shared_ptr<const Routine> attention_routine(const kernel::Problem& problem, const Simd& simd);
 
 }  // namespace burnish::cpu

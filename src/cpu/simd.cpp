@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <utility>
+#include <vector>
 
 #include "core/saturate.h"
 
@@ -13,130 +14,15 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "cpu/vector_math-inl.h"
+#include "cpu/coded_weights-inl.h"
+#include "cpu/slide-inl.h"
+#include "cpu/winograd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace burnish::cpu::HWY_NAMESPACE {
 namespace {
 
 using ir::Fn;
-
-/// A strip's sums, a row of b and one element of a must all fit in the 32 or 16 registers.
-constexpr int kPanelVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
-
-template <int kRows, int kVectors>
-void multiply_fixed(const Strip& strip) {
-  float* const result = strip.result.data;
-  const int64_t stride = strip.result.stride;
-  const int64_t depth = strip.depth;
-  const int64_t prefetch_step = strip.prefetch_step;
-  const float* b = strip.b;
-  const char* prefetch = strip.prefetch;
-
-  Vector sums[kRows][kVectors];
-  for (int r = 0; r < kRows; ++r) {
-    for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::Zero(kFloats);
-  }
-  for (int64_t tap = 0; tap < strip.taps; ++tap) {
-    const float* a[kRows];
-    for (int r = 0; r < kRows; ++r) a[r] = strip.a[tap * kStripRows + r] + strip.offset;
-    for (int64_t k = 0; k < depth; ++k, b += kVectors * kLanes, prefetch += prefetch_step) {
-      __builtin_prefetch(prefetch, 0, 2);
-      Vector row[kVectors];
-      for (int v = 0; v < kVectors; ++v) row[v] = hn::Load(kFloats, b + v * kLanes);
-      for (int r = 0; r < kRows; ++r) {
-        const Vector factor = splat(a[r][k]);
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, row[v], sums[r][v]);
-      }
-    }
-  }
-  // Adding earlier sums last keeps the rounding error of a long product small.
-  const bool accumulate = strip.accumulate;
-#pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      float* target = result + r * stride + v * kLanes;
-      hn::StoreU(accumulate ? hn::Add(sums[r][v], hn::LoadU(kFloats, target)) : sums[r][v], kFloats,
-                 target);
-    }
-  }
-}
-
-constexpr hn::ScalableTag<std::int32_t> kIntegers;
-using Integers = hn::Vec<decltype(kIntegers)>;
-
-/// Adds both products of the int16 in each lane. Unlike x86's products of bytes, none saturates.
-HWY_INLINE Integers add_pairs(Integers a, Integers b, Integers sum) {
-#if HWY_TARGET == HWY_SSE4 || HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  constexpr hn::Repartition<std::int16_t, decltype(kIntegers)> kHalves;
-  Integers unused = sum;
-  return hn::ReorderWidenMulAccumulate(kIntegers, hn::BitCast(kHalves, a), hn::BitCast(kHalves, b),
-                                       sum, unused);
-#else
-  const Integers low =
-      hn::Mul(hn::ShiftRight<16>(hn::ShiftLeft<16>(a)), hn::ShiftRight<16>(hn::ShiftLeft<16>(b)));
-  return hn::Add(sum, hn::Add(low, hn::Mul(hn::ShiftRight<16>(a), hn::ShiftRight<16>(b))));
-#endif
-}
-
-template <int kRows, int kVectors>
-void multiply_fixed_pairs(const Strip& strip) {
-  const int64_t depth = strip.depth;
-  const int64_t prefetch_step = strip.prefetch_step;
-  const float* b = strip.b;
-  const char* prefetch = strip.prefetch;
-
-  Integers sums[kRows][kVectors];
-  for (int r = 0; r < kRows; ++r) {
-    for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::Zero(kIntegers);
-  }
-  for (int64_t tap = 0; tap < strip.taps; ++tap) {
-    const float* a[kRows];
-    for (int r = 0; r < kRows; ++r) a[r] = strip.a[tap * kStripRows + r] + strip.offset;
-    for (int64_t k = 0; k < depth; ++k, b += kVectors * kLanes, prefetch += prefetch_step) {
-      __builtin_prefetch(prefetch, 0, 2);
-      Integers row[kVectors];
-      for (int v = 0; v < kVectors; ++v)
-        row[v] = hn::BitCast(kIntegers, hn::Load(kFloats, b + v * kLanes));
-      for (int r = 0; r < kRows; ++r) {
-        std::int32_t pair = 0;
-        std::memcpy(&pair, a[r] + k, sizeof(pair));
-        const Integers factor = hn::Set(kIntegers, pair);
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = add_pairs(factor, row[v], sums[r][v]);
-      }
-    }
-  }
-  float* const result = strip.result.data;
-  const int64_t stride = strip.result.stride;
-  const bool accumulate = strip.accumulate;
-  const bool finishes = strip.finishes;
-#pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      float* target = result + r * stride + v * kLanes;
-      Integers total = sums[r][v];
-      if (accumulate) total = hn::Add(total, hn::BitCast(kIntegers, hn::LoadU(kFloats, target)));
-      hn::StoreU(finishes ? hn::ConvertTo(kFloats, total) : hn::BitCast(kFloats, total), kFloats,
-                 target);
-    }
-  }
-}
-
-template <bool kPairs, int... kShapes>
-constexpr auto strip_table(std::integer_sequence<int, kShapes...> /*shapes*/) {
-  constexpr int kWide = kPanelVectors;
-  return std::array{kPairs ? &multiply_fixed_pairs<kShapes / kWide + 1, kShapes % kWide + 1>
-                           : &multiply_fixed<kShapes / kWide + 1, kShapes % kWide + 1>...};
-}
-
-template <bool kPairs>
-void multiply(const Strip& strip) {
-  static constexpr auto kTable =
-      strip_table<kPairs>(std::make_integer_sequence<int, kStripRows * kPanelVectors>{});
-  kTable[(strip.result.rows - 1) * kPanelVectors + strip.result.columns / kLanes - 1](strip);
-}
 
 /// Reads fewer elements than a vector has, and takes the other lanes from `rest`.
 HWY_INLINE Vector load_part(const float* source, int64_t count, Vector rest) {
@@ -188,7 +74,10 @@ class Reader {
   Vector first_;
 };
 
-template <Fn kFn>
+HWY_INLINE Vector cube(Vector x, Vector /*unused*/, Vector /*unused*/) { return x * x * x; }
+
+/// `kFn` gives the number of operands.
+template <Fn kFn, Vector (*kApply)(Vector, Vector, Vector) = apply<kFn>>
 void map(const Plane* operands, const Rows& result) {
   // Vector stores may alias anything, so all that the loops read is copied first.
   const Plane first = operands[0];
@@ -203,10 +92,10 @@ void map(const Plane* operands, const Rows& result) {
     const Reader c(third, r);
     float* target = data + r * stride;
     for (int64_t i = 0; i < end; i += kLanes) {
-      hn::StoreU(apply<kFn>(a.whole(i), b.whole(i), c.whole(i)), kFloats, target + i);
+      hn::StoreU(kApply(a.whole(i), b.whole(i), c.whole(i)), kFloats, target + i);
     }
     if (rest != 0) {
-      store_part(apply<kFn>(a.part(end, rest), b.part(end, rest), c.part(end, rest)), target + end,
+      store_part(kApply(a.part(end, rest), b.part(end, rest), c.part(end, rest)), target + end,
                  rest);
     }
   }
@@ -345,7 +234,6 @@ HWY_INLINE void convert_run(const void* source, void* target, int64_t count) {
   const auto* in = static_cast<const From*>(source);
   auto* out = static_cast<To*>(target);
   int64_t i = 0;
-  // Without these instruction sets, Highway's float16 conversions mishandle rounding and infinity.
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
   constexpr hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> kHalves;
   if constexpr (std::is_same_v<From, Float16>) {
@@ -364,15 +252,9 @@ HWY_INLINE void convert_run(const void* source, void* target, int64_t count) {
 
 template <class Code>
 void saturate_run(DType to, const float* source, void* target, int64_t count) {
-  constexpr hn::Rebind<Code, decltype(kIntegers)> kCodes;
   auto* codes = static_cast<Code*>(target);
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    const Vector x = hn::LoadU(kFloats, source + i);
-    const Vector held =
-        hn::Min(hn::Max(hn::IfThenZeroElse(hn::IsNaN(x), x), splat(-256)), splat(256));
-    hn::StoreU(hn::DemoteTo(kCodes, hn::ConvertTo(kIntegers, hn::Round(held))), kCodes, codes + i);
-  }
+  for (; i + kLanes <= count; i += kLanes) store_codes(hn::LoadU(kFloats, source + i), codes + i);
   if (i < count) saturate_elements(source + i, to, codes + i, count - i);
 }
 
@@ -407,20 +289,45 @@ int64_t multiply_idly(int64_t rounds) {
   return 2 * rounds * kSums * kLanes;
 }
 
-const Simd* functions() {
-  static const Simd simd{.name = hwy::TargetName(HWY_TARGET),
-                         .lanes = kLanes,
-                         .panel_columns = kPanelVectors * kLanes,
-                         .multiply = multiply<false>,
-                         .multiply_pairs = multiply<true>,
-                         .find_map = find_map,
-                         .fold_each_row = fold<true>,
-                         .fold_each_column = fold<false>,
-                         .fold_taps = fold_taps,
-                         .widen = widen,
-                         .narrow = narrow,
-                         .multiply_idly = multiply_idly};
-  return &simd;
+std::vector<Simd> make_functions() {
+  std::vector<Simd> all{
+      {.name = hwy::TargetName(HWY_TARGET),
+       .lanes = kLanes,
+       .panel_columns = kPanelVectors * kLanes,
+       .multiply = float_multiplier<float>(),
+       .multiply_float16 = float_multiplier<hwy::float16_t>(),
+       .multiply_bfloat16 = float_multiplier<hwy::bfloat16_t>(),
+       .codes = codes_in_pairs(),
+       .multiply_coded = multiply_coded,
+       .decode = decode,
+       .winograd2 = {winograd_input<Vector, 4>, winograd_output<Vector, 4>},
+       .winograd4 = {winograd_input<Vector, 6>, winograd_output<Vector, 6>},
+       .winograd2_codes = {winograd_input<Pairs, 4>, winograd_output<Integers, 4>},
+       .slide = slide,
+       .finish = finish,
+       .cube = map<Fn::neg, cube>,
+       .soften = soften,
+       .dot_each_row = dot_each_row,
+       .dot_each_column = dot_each_column,
+       .find_map = find_map,
+       .fold_each_row = fold<true>,
+       .fold_each_column = fold<false>,
+       .fold_taps = fold_taps,
+       .widen = widen,
+       .narrow = narrow,
+       .multiply_idly = multiply_idly}};
+  if (const std::optional<Codes> fours = codes_in_fours()) {
+    all.push_back(all.front());
+    all.front().name = HWY_TARGET == HWY_AVX3 ? "AVX3+VNNI" : "AVX2+VNNI";
+    all.front().codes = *fours;
+    all.front().winograd2_codes = {};
+  }
+  return all;
+}
+
+const std::vector<Simd>* functions() {
+  static const std::vector<Simd> all = make_functions();
+  return &all;
 }
 
 }  // namespace
@@ -432,7 +339,7 @@ namespace burnish::cpu {
 
 HWY_EXPORT(functions);
 
-const Simd& best_simd() { return *HWY_DYNAMIC_DISPATCH(functions)(); }
+std::span<const Simd> best_simds() { return *HWY_DYNAMIC_DISPATCH(functions)(); }
 
 }  // namespace burnish::cpu
 #endif

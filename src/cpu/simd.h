@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "core/dtype.h"
@@ -24,33 +25,150 @@ struct Rows {
   int64_t columns = 0;
 };
 
+enum class Activation : std::uint8_t { none, silu, gelu };
+
+/// The part of an epilogue that is applied to sums while they are in registers:
+///
+///   activation(clamp(sum · scale[column] + bias[column] + addend[row, column]))
+///
+/// What is null is left out. It serves whole vectors of columns.
+struct Tail {
+  const float* scale = nullptr;
+  const float* bias = nullptr;
+  /// Floats, or codes that are multiplied by `addend_scale[column]`.
+  const void* addend = nullptr;
+  DType addend_type = DType::float32;
+  int64_t addend_stride = 0;
+  const float* addend_scale = nullptr;
+  bool clamps = false;
+  float low = -std::numeric_limits<float>::infinity();
+  float high = std::numeric_limits<float>::infinity();
+  Activation activation = Activation::none;
+  /// If set, the results saturate into these codes, in place of being stored as floats.
+  void* codes = nullptr;
+  DType codes_type = DType::uint8;
+  int64_t codes_stride = 0;
+};
+
+/// A Tail for some sums, and the place of the first of them.
+struct Ending {
+  const Tail* tail = nullptr;
+  int64_t row = 0;
+  int64_t column = 0;
+};
+
 /// The most rows that one Strip has.
 constexpr int64_t kStripRows = 6;
 
 /// A few rows times one panel of columns, which is what the registers hold:
 ///
-///   result[r, c] = Σ over t and k of a[t * kStripRows + r][offset + k] · b[t, k, c]
+///   result[r, c] = earlier[r, c] + Σ over t and k of a[t * tap_stride + r][offset + k] · b[t, k,
+///   c]
 struct Strip {
   const float* const* a = nullptr;
+  int64_t tap_stride = 0;
   int64_t offset = 0;
   int64_t taps = 1;
   int64_t depth = 0;
+  /// Of codes: whether a word of correction follows each tap's depth, in `a` and in `b`.
+  bool corrects = false;
   /// Dense, and aligned to a vector.
-  const float* b = nullptr;
+  const void* b = nullptr;
   /// Its columns are whole vectors, and at most a panel.
   Rows result;
-  bool accumulate = false;
+  /// It stands for this many strips, one below another.
+  int64_t count = 1;
+  /// Null data stand for zeros.
+  Plane earlier;
+  /// Sums of codes are stored as int32 unless there is a tail.
+  Ending ending;
+  /// It prefetches the result and the addend this many rows further down.
+  int64_t rows_ahead = 0;
   /// Memory to bring into the cache meanwhile, and how many bytes of it for each t and k.
   const char* prefetch = nullptr;
   int64_t prefetch_step = 0;
-  /// For `multiply_pairs`: whether these are the last terms, after which the sums become floats.
-  bool finishes = false;
+};
+
+/// A multiplying loop, and the most rows that it takes.
+struct Multiplier {
+  void (*run)(const Strip& strip) = nullptr;
+  int64_t rows = 0;
+  /// If set, this takes one row times kStreams whole panels, which are `panel_stride` apart.
+  void (*run_row)(const Strip& strip, int64_t panel_stride) = nullptr;
+};
+
+/// Memory delivers more to a core that reads from several places at once.
+constexpr int64_t kStreams = 4;
+
+/// How 8-bit codes are multiplied. The depth is counted in words of 32 bits.
+///
+/// With four codes to a word, those of `a` are unsigned: signed ones have 128 added, and the
+/// correction takes that out as the product of the two operands' words.
+///
+/// With two, they are int16, since x86's older products of bytes saturate. Two words take one
+/// multiplication, as (a0 + b1)(a1 + b0) - a0 a1 - b0 b1. The last two terms depend on one operand
+/// each, and their sums are the two words of correction.
+struct Codes {
+  int64_t per_word = 2;
+  Multiplier multiply;
+  /// Writes the words of one row of `a`, without the correction.
+  void (*spread)(const void* codes, bool is_signed, int64_t count, float* words) = nullptr;
+  /// For two to a word: writes the correction after an even number of words.
+  void (*correct)(float* words, int64_t count) = nullptr;
+};
+
+/// The vectors of columns in a block of quantized weights.
+constexpr int64_t kCodedVectors = 8;
+
+/// A part of the depth of such a block, for float activations. Each weight is
+/// (code - zero) · scale.
+struct CodedSlab {
+  /// A byte for each column and each position. With 4 bits, a byte has two positions, the first in
+  /// its low half.
+  const std::uint8_t* codes = nullptr;
+  int64_t bits = 8;
+  int64_t depth = 0;
+  /// For each `group` positions: the columns' scales, and then their zeros.
+  const float* table = nullptr;
+  int64_t table_stride = 0;
+  int64_t group = 0;
+};
+
+/// The two transforms of Winograd's F(m × m, 3 × 3), whose tiles have (m + 2)² points. Both serve
+/// whole vectors.
+struct Transforms {
+  /// From the pixel at `pixels[i * pixel_stride]` for each point, to a row for each.
+  void (*input)(const float* const* pixels, int64_t pixel_stride, const Rows& points) = nullptr;
+  /// From a row for each point, to m lines of m pixels, which are dense within a line.
+  void (*output)(const Plane& points, const Rows& lines) = nullptr;
 };
 
 /// Where one point of a window lies among the values, and among the weights.
 struct Tap {
   int64_t value;
   int64_t weight;
+};
+
+/// A convolution whose groups are narrower than a vector, at pixels that have the same taps:
+///
+///   result[p, c] = Σ over taps and j < group of
+///                  x[p * step + value + c - c % group + j] · weights[weight + j * columns + c]
+struct Slide {
+  const float* x = nullptr;
+  int64_t step = 0;
+  const float* weights = nullptr;
+  std::span<const Tap> taps;
+  /// 1 or 4, and at most a vector.
+  int64_t group = 1;
+  /// If above 1, the taps come in lines of so many, in which each reads the next pixel's value of
+  /// the one before.
+  int64_t line = 1;
+  /// Memory to bring into the cache meanwhile, and how many floats of it for each result.
+  const float* prefetch = nullptr;
+  int64_t prefetch_step = 0;
+  /// Its columns are at least a vector.
+  Rows result;
+  Ending ending;
 };
 
 struct Simd {
@@ -63,9 +181,33 @@ struct Simd {
   const char* name;
   int64_t lanes;
   int64_t panel_columns;
-  void (*multiply)(const Strip& strip);
-  /// The same where each element of `a` and `b` is two int16, and the sums are int32.
-  void (*multiply_pairs)(const Strip& strip);
+  Multiplier multiply;
+  /// For a few rows, with `b` in 16 bits. They are null where that has no vector form.
+  Multiplier multiply_float16;
+  Multiplier multiply_bfloat16;
+  Codes codes;
+  /// Multiplies one row, and gives a sum for each column.
+  void (*multiply_coded)(const CodedSlab& b, const float* a, float* sums);
+  /// Writes the weights as panels of floats.
+  void (*decode)(const CodedSlab& b, float* panels);
+  Transforms winograd2;
+  Transforms winograd4;
+  /// F(2 × 2, 3 × 3) from words of two codes, and from int32 sums that are 4 times too large. It is
+  /// null where codes are not in pairs.
+  Transforms winograd2_codes;
+  void (*slide)(const Slide& slide);
+  /// Copies sums through a tail.
+  void (*finish)(const Plane& sums, const Ending& ending, const Rows& result);
+  Map cube;
+  /// Turns a row into e^(x - its greatest x) in place, where x = scale · score + bias, and gives
+  /// their sum. The row is filled to a whole vector. The bias may be null.
+  float (*soften)(float* scores, float scale, const float* bias, int64_t count);
+  /// result[r] = Σ over c of x[r, c] · y[c], and result[c] = Σ over r of x[r, c] · y[r]. The
+  /// columns are whole vectors.
+  void (*dot_each_row)(const Plane& x, const float* y, int64_t rows, int64_t columns,
+                       float* result);
+  void (*dot_each_column)(const Plane& x, const float* y, int64_t rows, int64_t columns,
+                          float* result);
   /// Null for a function that has no vector form. A cast copies.
   Map (*find_map)(ir::Fn fn);
   Fold fold_each_row;
@@ -82,7 +224,8 @@ struct Simd {
   int64_t (*multiply_idly)(int64_t rounds);
 };
 
-/// The best instruction set that this processor has.
-const Simd& best_simd();
+/// The loops for the best instruction set that this processor has. The first multiply codes in the
+/// fastest way, and any others in the ways of older processors.
+std::span<const Simd> best_simds();
 
 }  // namespace burnish::cpu

@@ -201,7 +201,8 @@ class TypeRules {
 
   Type operator()(const PackedMatMul& op) const {
     Dims shape = first(op.group > 0 ? 3 : 2).shape;
-    require(is_half(operands_[0].dtype) && shape.size() >= 2, "a matrix of 16-bit floats");
+    require(alike(operands_[0].dtype, DType::float32) && shape.size() >= 2,
+            "a matrix of floats of at most 32 bits");
     shape.back() = op.columns;
     return {DType::float32, shape};
   }

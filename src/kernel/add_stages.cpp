@@ -2,6 +2,7 @@
 #include <set>
 
 #include "ir/functions.h"
+#include "ir/origin.h"
 #include "ir/rewrite.h"
 #include "kernel/direct.h"
 #include "kernel/in_place.h"
@@ -18,6 +19,12 @@ constexpr int64_t kAnyStrides = -1;
 
 Value stage(Value x, int64_t fastest) { return x.builder->emit(ir::Stage{fastest}, {x}); }
 
+/// Whether it is a weight whose source has each column contiguous, so that order needs no copy.
+bool is_stored_by_columns(Value b) {
+  const auto* constant = b.node().as<ir::Constant>();
+  return constant != nullptr && b.rank() == 2 && ir::view_of(constant->weight).strides[0] == 1;
+}
+
 Value staged_matmul(const ir::Node& node, Value a, Value b, const Target& target) {
   const Dim depth = a.shape().back();
   const Dim batch = product({b.shape().begin(), b.shape().end() - 2});
@@ -25,8 +32,9 @@ Value staged_matmul(const ir::Node& node, Value a, Value b, const Target& target
   const Dim rows =
       b.rank() == 2 ? product({a.shape().begin(), a.shape().end() - 1}) : a.shape()[a.rank() - 2];
   if (b.rank() > 2) b = reshape(b, {batch, depth, b.shape().back()});
-  const Values operands{stage(reshape(a, {batch, rows, depth}), 2),
-                        stage(b, target.vector_operands ? b.rank() - 2 : kAnyStrides)};
+  const Values operands{
+      stage(reshape(a, {batch, rows, depth}), 2),
+      stage(b, target.vector_operands || is_stored_by_columns(b) ? b.rank() - 2 : kAnyStrides)};
   return reshape(a.builder->emit(node.op, operands), node.type.shape);
 }
 

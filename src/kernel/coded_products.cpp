@@ -121,8 +121,10 @@ std::optional<Value> multiply_codes(const ir::Node& layer, const CodedActivation
 
 std::optional<Value> multiply_packed(const ir::Node& layer, Value x, const ir::CodedWeight& weight,
                                      const Target& target) {
-  if (!target.unpacks_weights || !layer.is<ir::MatMul>() || !is_half(layer.type.dtype))
-    return std::nullopt;
+  // A GPU unpacks them for its tensor cores alone.
+  const bool takes_type =
+      is_half(layer.type.dtype) || (layer.type.dtype == DType::float32 && !target.vector_operands);
+  if (!target.unpacks_weights || !layer.is<ir::MatMul>() || !takes_type) return std::nullopt;
   const std::optional<ir::PackedMatMul> op = plan_packing(weight);
   if (!op) return std::nullopt;
   ir::Builder& builder = *x.builder;

@@ -16,6 +16,8 @@ using ir::Values;
 
 /// Attention kernels keep a query's whole result in registers.
 constexpr int64_t kWidestHead = 256;
+/// Of a CPU, in floats.
+constexpr int64_t kWidestVector = 16;
 
 bool is_accelerated(DType dtype) { return compute_type(dtype) == DType::float32; }
 Value widened(Value x) { return cast(x, compute_type(x.dtype())); }
@@ -121,7 +123,7 @@ bool has_attention_kernel(const Values& in, const ir::Attention& op) {
          fits(in[0].shape()[3]) && fits(in[2].shape()[3]) && in[1].shape()[2] != 0;
 }
 
-std::optional<Value> decompose_node(ir::Rewriter& graph, ir::NodeId id) {
+std::optional<Value> decompose_node(ir::Rewriter& graph, ir::NodeId id, const Target& target) {
   const ir::Node& node = graph.old()[id];
   if (!node.is_anchor() && !node.is<ir::Softmax, ir::Norm, ir::Pool>()) return std::nullopt;
   if (node.is<ir::PackedMatMul>()) return std::nullopt;
@@ -135,7 +137,11 @@ std::optional<Value> decompose_node(ir::Rewriter& graph, ir::NodeId id) {
   }
   if (const auto* op = node.as<ir::Conv>()) {
     const bool depthwise = op->groups > 1 && in[1].shape()[1] == 1;
-    if (is_accelerated(node.type.dtype) && !depthwise) return std::nullopt;
+    // The CPU has a routine for fixed filters, one to a channel, whose channels fill its vectors.
+    const bool slides = !target.vector_operands && op->groups >= kWidestVector &&
+                        in[1].shape()[0] == op->groups &&
+                        graph.old().operand(node, 1).is<ir::Constant>();
+    if (is_accelerated(node.type.dtype) && (!depthwise || slides)) return std::nullopt;
     return conv_by_reduction(in[0], in[1], *op, node.type.shape);
   }
   if (is_accelerated(node.type.dtype) && in[0].shape().back() != 0) return std::nullopt;
@@ -148,7 +154,7 @@ ir::Graph decompose(const ir::Graph& graph, const Target& target) {
   const auto rule = [&](ir::Rewriter& rewriter, ir::NodeId id) -> std::optional<Value> {
     if (target.has_stems && is_stem_pool(rewriter.old(), rewriter.uses(), rewriter.old()[id]))
       return std::nullopt;
-    return decompose_node(rewriter, id);
+    return decompose_node(rewriter, id, target);
   };
   return ir::Rewriter::run(float_integer_products(graph), rule);
 }

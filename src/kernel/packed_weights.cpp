@@ -30,19 +30,24 @@ std::uint32_t as_nibbles(std::uint64_t codes) {
   return static_cast<std::uint32_t>(even | odd << 16U);
 }
 
+/// Where eight codes of a column lie, among the blocks that it belongs to.
+int64_t run_place(int64_t bits, int64_t column, int64_t run) {
+  const int64_t runs_in_vector = 64 / kRun / bits;
+  const int64_t chunk = run / 4;
+  const int64_t lane = column % 8 * 4 + run % 4;
+  return chunk / runs_in_vector * 512 + lane * 16 +
+         (chunk % runs_in_vector * 2 + column / 8) * bits;
+}
+
 /// Writes one column into the blocks that it belongs to, which start at `blocks`.
 template <int64_t kBits>
 void pack_column(const char* codes, int64_t depth, int offset, int64_t column, char* blocks) {
-  constexpr int64_t kRunsInVector = 64 / kRun / kBits;
   const std::uint64_t flip = 0x0101010101010101ULL * offset;
   for (int64_t run = 0; run < depth / kRun; ++run) {
     std::uint64_t eight = 0;
     std::memcpy(&eight, codes + run * kRun, kRun);
     eight = kBits == 4 ? as_nibbles(eight ^ flip) : eight ^ flip;
-    const int64_t chunk = run / 4;
-    const int64_t lane = column % 8 * 4 + run % 4;
-    const int64_t place = chunk % kRunsInVector * 2 + column / 8;
-    std::memcpy(blocks + chunk / kRunsInVector * 512 + lane * 16 + place * kBits, &eight, kBits);
+    std::memcpy(blocks + run_place(kBits, column, run), &eight, kBits);
   }
 }
 
@@ -116,13 +121,32 @@ ir::WeightRef pack_table(const ir::CodedWeight& weight, int64_t group) {
         }
       }
       convert_elements(DType::float32, band.data(), op.dtype,
-                       table.data<std::uint16_t>() + first * width, std::ssize(band));
+                       table.data<char>() + first * width * size_of(op.dtype), std::ssize(band));
     });
     return table;
   };
   return ir::derived_weight(
       fmt::format("table of {} {} {} {}", short_name(op.dtype), op.block, group, to_string(shape)),
       weight.operands(), op.dtype, shape, recipe);
+}
+
+void read_packed_column(const void* packed, int64_t bits, int64_t column,
+                        std::span<std::uint8_t> codes) {
+  const int64_t depth = std::ssize(codes);
+  const std::uint8_t* blocks =
+      static_cast<const std::uint8_t*>(packed) +
+      column / kPackedColumns * round_up(depth, kPackedDepth) * kPackedColumns * bits / 8;
+  for (int64_t run = 0; run < depth / kRun; ++run) {
+    const std::uint8_t* from = blocks + run_place(bits, column % kPackedColumns, run);
+    for (unsigned i = 0; i < kRun; ++i)
+      codes[run * kRun + i] =
+          bits == 8 ? from[i] : from[i % 2 * 2 + i / 4] >> (i / 2 % 2 * 4) & 15U;
+  }
+}
+
+int64_t table_entry(int64_t depth, int64_t group, int64_t column, int64_t index) {
+  const int64_t line = column / kPackedColumns * round_up(depth, kPackedDepth) / group + index;
+  return (line * kPackedColumns + column % 8 * 2 + column / 8 % 2) * 2;
 }
 
 }  // namespace burnish::kernel

@@ -11,6 +11,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "ir/quantized.h"
 
@@ -25,5 +26,11 @@ std::optional<ir::PackedMatMul> plan_packing(const ir::CodedWeight& weight);
 
 ir::WeightRef pack_codes(const ir::CodedWeight& weight);
 ir::WeightRef pack_table(const ir::CodedWeight& weight, int64_t group);
+
+/// Reads a column's unsigned codes back, one to a byte. `codes` is as long as the depth.
+void read_packed_column(const void* packed, int64_t bits, int64_t column,
+                        std::span<std::uint8_t> codes);
+/// The place in the table of the scale for a column's group number `index`. Its zero point is next.
+int64_t table_entry(int64_t depth, int64_t group, int64_t column, int64_t index);
 
 }  // namespace burnish::kernel

@@ -54,6 +54,41 @@ TEST(Cpu, VectorFunctionsAreRightToAFewUnitsInTheLastPlace) {
   }
 }
 
+/// The error of an activation is held relative to its operand, as a later sum would feel it.
+void expect_activation(const std::string& lines, double (*exact)(double)) {
+  const Tensor input = floats_of_every_size();
+  const ir::Graph graph = ir::parse_graph(R"(
+    x = input f32[n,1]
+    w = constant f32[1,16] values=[1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1]
+    p = matmul x w
+  )" + lines + "\nreturn y");
+  for (const auto& backend : cpu_backends(1)) {
+    const Tensor column(DType::float32, {input.size(), 1}, input.data(), {});
+    const Tensor actual = run_program(*backend, graph, {column})[0];
+    for (int64_t i = 0; i < input.size(); ++i) {
+      const double x = input.data<float>()[i];
+      const double y = actual.data<float>()[16 * i];
+      ASSERT_TRUE(y == exact(x) || (std::isnan(y) && std::isnan(exact(x))) ||
+                  std::abs(y - exact(x)) <=
+                      3 * FLT_EPSILON * std::min(std::abs(x), std::abs(y) + 1) + FLT_MIN)
+          << y << " at " << x << " on " << backend->fingerprint();
+    }
+  }
+}
+
+TEST(Cpu, ActivationsAfterAProductAreRightToRounding) {
+  expect_activation("g = sigmoid p\ny = mul p g", [](double x) { return x / (1 + std::exp(-x)); });
+  expect_activation(R"(
+    root = constant f32[1,1] values=[0.70710678]
+    half = constant f32[1,1] values=[0.5]
+    a = mul p root
+    e = erf a
+    h = mul e half
+    s = add h half
+    y = mul p s)",
+                    [](double x) { return x * std::erfc(-x / std::sqrt(2)) / 2; });
+}
+
 TEST(Cpu, SixteenBitConversionsAreExact) {
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
     const Tensor all(dtype, {1 << 16});

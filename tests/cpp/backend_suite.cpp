@@ -34,12 +34,13 @@ std::set<int> telling_candidates(backend::Backend& backend, const ir::Graph& gra
 
 std::vector<std::shared_ptr<backend::Backend>> cpu_backends(int threads) {
   std::vector<std::shared_ptr<backend::Backend>> backends;
+  std::set<const cpu::Simd*> seen;
   // The lowest bit is the best instruction set.
   for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
     hwy::SetSupportedTargetsForTest(targets);
-    std::shared_ptr<backend::Backend> next = cpu::create_backend(threads);
-    if (backends.empty() || backends.back()->fingerprint() != next->fingerprint())
-      backends.push_back(std::move(next));
+    for (const cpu::Simd& simd : cpu::best_simds()) {
+      if (seen.insert(&simd).second) backends.push_back(cpu::create_backend(threads, simd));
+    }
   }
   hwy::SetSupportedTargetsForTest(0);
   return backends;

@@ -6,11 +6,13 @@
 #include <thread>
 
 #include "burnish/error.h"
+#include "core/cpu_quota.h"
 #include "core/file.h"
 #include "core/npy.h"
 #include "core/tensor.h"
 #include "core/text.h"
 #include "core/thread_pool.h"
+#include "engine_harness.h"
 
 namespace burnish {
 namespace {
@@ -159,10 +161,41 @@ void expect_each_task_once(ThreadPool& pool, int count) {
   EXPECT_THAT(runs, Each(1));
 }
 
+TEST(CpuQuota, IsTheLeastOfTheEnclosingGroups) {
+  const engine_test::Scratch scratch;
+  const auto put = [&](const std::string& name, const char* text) {
+    std::filesystem::create_directories((scratch / name).parent_path());
+    std::ofstream(scratch / name) << text;
+  };
+  const auto quota = [&] { return quota_cores(scratch / "groups", scratch / "list"); };
+  EXPECT_EQ(quota(), std::nullopt);
+  put("list", "0::/pod/box\n");
+  put("groups/pod/box/cpu.max", "max 100000\n");
+  EXPECT_EQ(quota(), std::nullopt);
+  put("groups/cpu.max", "800000 100000\n");
+  put("groups/pod/cpu.max", "350000 100000\n");
+  EXPECT_EQ(quota(), 3);
+  put("list", "5:memory:/box\n3:cpu,cpuacct:/box\n");
+  put("groups/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  put("groups/cpu,cpuacct/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(quota(), std::nullopt);
+  put("groups/cpu,cpuacct/cpu.cfs_quota_us", "20000\n");
+  EXPECT_EQ(quota(), 1);
+}
+
 TEST(ThreadPool, RunsEachTaskOnce) {
   for (const int threads : {1, 3}) {
     ThreadPool pool(threads);
     for (int count = 0; count < 200; ++count) expect_each_task_once(pool, count);
+  }
+}
+
+TEST(ThreadPool, RunsEachTaskOnceWhenSharedByThread) {
+  ThreadPool pool(3, ThreadPool::Sharing::by_thread);
+  for (const int count : {0, 1, 2, 4, 1000}) {
+    std::vector<int> runs(count);
+    pool.run(count, [&](std::int64_t task, int) { ++runs[task]; });
+    EXPECT_THAT(runs, Each(1));
   }
 }
 

@@ -181,8 +181,9 @@ TEST(Network, ASavedModelBuildsTheSameEngine) {
   for (const auto& folder : std::filesystem::directory_iterator(BURNISH_TEST_DATA "/cases")) {
     const Network network = Network::from_onnx(folder.path() / "model.onnx");
     network.save(scratch / "copy.onnx");
-    build(network, {.device = "cpu"}).save(scratch / "a.engine");
-    build(Network::from_onnx(scratch / "copy.onnx"), {.device = "cpu"}).save(scratch / "b.engine");
+    const BuildOptions options{.device = "cpu", .timing_cache = scratch / "timings"};
+    build(network, options).save(scratch / "a.engine");
+    build(Network::from_onnx(scratch / "copy.onnx"), options).save(scratch / "b.engine");
     EXPECT_TRUE(read_file(scratch / "a.engine") == read_file(scratch / "b.engine")) << folder;
     ++count;
   }

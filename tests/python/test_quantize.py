@@ -62,7 +62,7 @@ def test_the_function_is_the_documented_one(device, quantize):
 def test_weights_alone_are_rounded_and_the_head_is_not(device, quantize, least, most):
     engine, x = build(DENSE, device, quantize, precision="fp16"), rows(1)[0]
     assert least < relative_error(engine.run(x)["y"], reference(DENSE, x)["y"]) < most
-    assert products(engine) == [quantize[:4] if device == "cuda" else "float16", "float16"]
+    assert products(engine) == [quantize[:4], "float16"]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

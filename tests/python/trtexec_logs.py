@@ -45,7 +45,8 @@ def _table(version, layers):
     if version in ("7.2", "8.0", "8.4"):
         median = version == "8.4"
         lines = [
-            f"{'Layer':>{width}}   Time (ms)   Avg. Time (ms){'   Median Time (ms)' * median}   Time %"
+            f"{'Layer':>{width}}   Time (ms)   Avg. Time (ms)"
+            f"{'   Median Time (ms)' * median}   Time %"
         ]
         for name, ms in rows:
             middle = f"{ms * 0.9:19.4f}" * median
