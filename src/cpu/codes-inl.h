@@ -24,6 +24,10 @@ HWY_INLINE Integers splat_word(const float* word) { return hn::BitCast(kIntegers
 
 /// Each lane as two int16.
 struct Pairs {
+  // Constructors that the compiler writes would be for another instruction set.
+  HWY_INLINE Pairs() : words(hn::Zero(kIntegers)) {}
+  HWY_INLINE Pairs(Integers bits) : words(bits) {}
+
   Integers words;
 
 #if HWY_TARGET == HWY_SCALAR
