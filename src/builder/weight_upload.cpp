@@ -20,6 +20,8 @@ namespace {
 using ir::Origin;
 using ir::WeightRef;
 
+constexpr size_t kLargeBytes = size_t{2} << 20U;
+
 /// One weight in one packing.
 struct Upload {
   WeightRef weight;
@@ -218,8 +220,7 @@ class Uploader {
     }
     const Tensor packed = upload.packer->pack(upload.slot, weight->load());
     // On the host, a copy would hold a large weight twice for a moment.
-    constexpr size_t kLarge = size_t{4} << 20U;
-    const bool stays = backend_->device() == Device::cpu() && packed.bytes() >= kLarge;
+    const bool stays = backend_->device() == Device::cpu() && packed.bytes() >= kLargeBytes;
     bytes_ += stays ? packed.bytes() : 0;
     const std::shared_ptr<void> memory =
         stays ? slabs_.adopt(packed) : take(packed.bytes(), expected);
@@ -295,12 +296,16 @@ WeightBytes weigh(runtime::Module& module, bool borrow) {
 
 WeightBytes upload_weights(runtime::Module& module, const PortableModel& model, bool borrow,
                            bool borrows_files, size_t room, const Reporter& reporter) {
-  const std::vector<Upload> uploads =
+  std::vector<Upload> uploads =
       UploadList(module, borrow, borrows_files ? Files(model.files) : Files()).uploads;
+  // What a large weight needs on its way then does not come on top of all the others.
+  if (module.backend->device() == Device::cpu()) {
+    std::ranges::stable_partition(
+        uploads, [](const Upload& each) { return ir::bytes_of(*each.weight) >= kLargeBytes; });
+  }
   WeightBytes expected = estimate(uploads);
   Uploader uploader(module, room);
   std::vector<std::shared_ptr<void>> lenders;
-  constexpr size_t kBytesBetweenDrops = size_t{4} << 20U;
   size_t next_drop = 0;
   for (size_t i = 0; i < uploads.size(); ++i) {
     const Upload& upload = uploads[i];
@@ -313,13 +318,14 @@ WeightBytes upload_weights(runtime::Module& module, const PortableModel& model, 
       address = uploader.upload(upload, expected.own);
       if (uploader.bytes() >= next_drop) {
         drop_file_pages(model);
-        next_drop = uploader.bytes() + kBytesBetweenDrops;
+        next_drop = uploader.bytes() + kLargeBytes;
       }
     }
     for (void** reader : upload.readers) *reader = address;
     reporter.progress("loading weights", i + 1, uploads.size());
   }
   uploader.finish();
+  drop_file_pages(model);
   module.weight_memory.insert(module.weight_memory.end(), lenders.begin(), lenders.end());
   if (!borrow) detach_from_lender(model);
   for (runtime::Variant& variant : module.variants) {

@@ -103,12 +103,22 @@ Tensor random_slot(const kernel::Slot& slot, const Sizes& sizes, std::uint32_t s
   return values.converted(slot.dtype);
 }
 
+/// Within a network, a layer finds the workers awake.
+void wake(ThreadPool& pool) {
+  const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(1);
+  std::atomic<int> arrived{0};
+  pool.run(pool.size(), [&](int64_t /*task*/, int /*thread*/) {
+    ++arrived;
+    while (arrived < pool.size() && Clock::now() < deadline) std::this_thread::yield();
+  });
+}
+
 /// Routines that are ready to run on the same random data.
 class Trial {
  public:
   Trial(const kernel::Problem& problem, const Sizes& sizes,
-        std::span<const backend::Routine* const> routines,
-        const std::shared_ptr<ThreadPool>& pool) {
+        std::span<const backend::Routine* const> routines, const std::shared_ptr<ThreadPool>& pool)
+      : pool_(*pool) {
     for (const kernel::Slot& slot : problem.slots)
       slots.push_back(random_slot(slot, sizes, slots.size() + 1));
     size_t bytes = 0;
@@ -134,6 +144,7 @@ class Trial {
   /// Gives the milliseconds.
   double run(size_t routine) {
     std::ranges::for_each(weights_[routine], evict);
+    wake(pool_);
     const Clock::time_point start = Clock::now();
     executables_[routine].run({}, nullptr);
     return milliseconds(Clock::now() - start);
@@ -142,6 +153,7 @@ class Trial {
   std::vector<Tensor> slots;
 
  private:
+  ThreadPool& pool_;
   std::shared_ptr<void> workspace_;
   std::vector<std::vector<Tensor>> weights_;
   std::deque<Executable> executables_;

@@ -86,7 +86,7 @@ std::vector<std::string> list_tactics(const kernel::Problem& problem, const Size
   // Multiplications. Below these, a layer is over before a clock can tell its tactics apart.
   constexpr int64_t kLeastWork = 1 << 20;
   // And beyond these for each, more threads are always better.
-  constexpr int64_t kThreadWork = 1 << 21;
+  constexpr int64_t kThreadWork = 1 << 19;
   std::vector<std::string> tactics{plain_tactic(problem, simd)};
   const kernel::Product* product = problem.product();
   if (product == nullptr || product->packed || tactics.front() == "cpu.dots") return tactics;
