@@ -147,7 +147,7 @@ void add_build_commands(CLI::App& app, Arguments& arguments) {
 
 void add_input_option(CLI::App& command, Arguments& arguments) {
   add_repeated(command, "-i,--input", "NAME=FILE", arguments.inputs,
-               "An input, as .npy or an ONNX TensorProto");
+               "An input, as .npy, .npz, an ONNX TensorProto or raw bytes (.bin, .raw, .dat)");
 }
 
 void add_run_command(CLI::App& app, Arguments& arguments) {
@@ -288,6 +288,7 @@ void add_inspection_commands(CLI::App& app, Arguments& arguments) {
       ->callback([&arguments] { arguments.command = Command::doctor; })
       ->add_flag("--json", arguments.json, "Print the result as JSON");
   // It is listed for --help alone: its flags have a syntax of their own.
+  app.add_subcommand("serve", "Serve over HTTP on Ray; see burnish serve --help");
   app.add_subcommand("trtexec", "Take trtexec's flags, and print what it does");
 }
 

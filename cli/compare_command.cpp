@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "commands.h"
+#include "input_files.h"
 #include "engine_description.h"
 #include "source.h"
 #include "targets.h"

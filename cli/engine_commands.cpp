@@ -6,6 +6,8 @@
 #include <set>
 
 #include "commands.h"
+#include "input_files.h"
+#include "interruption.h"
 #include "report.h"
 #include "source.h"
 #include "targets.h"
@@ -32,10 +34,47 @@ Tensors made_up_inputs(const Arguments& arguments, const Engine& engine) {
 
 /// An output's name may hold slashes, and two names may differ only in those.
 std::string unused_file_name(std::string name, std::set<std::string>& used) {
+  constexpr std::size_t kLongestName = 200;
+  name.resize(std::min(name.size(), kLongestName));
   std::ranges::replace_if(
       name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '-' && c != '.'; }, '_');
   while (!used.insert(name).second) name += '_';
   return name + ".npy";
+}
+
+struct Built {
+  Engine engine;
+  std::optional<Optimized> search;
+};
+
+Built build_source(const Arguments& arguments) {
+  if (arguments.command != Command::optimize) return {open_engine(arguments, arguments.source)};
+  Optimized search = optimize_source(arguments);
+  return {search.engine, search};
+}
+
+/// Without a timing cache of the user's, one beside the engine lasts until a build is not stopped.
+Built build_resumably(Arguments arguments) {
+  const bool is_ours = arguments.timing_cache.empty();
+  if (is_ours) arguments.timing_cache = arguments.engine_path + ".resume";
+  const auto discard = [&] {
+    std::error_code ignored;
+    if (is_ours) fs::remove(arguments.timing_cache, ignored);
+  };
+  try {
+    Built built = build_source(arguments);
+    discard();
+    return built;
+  } catch (const Interrupted&) {
+    if (std::error_code ignored; fs::exists(arguments.timing_cache, ignored)) {
+      fmt::print(stderr, "\nwhat was tuned is in {}; the same command goes on from there\n",
+                 arguments.timing_cache);
+    }
+    throw;
+  } catch (...) {
+    discard();
+    throw;
+  }
 }
 
 }  // namespace
@@ -49,9 +88,7 @@ void build_command(const Arguments& arguments) {
     throw InputError(fmt::format("{}: the engine would replace the model; choose another -o",
                                  arguments.engine_path));
   }
-  std::optional<Optimized> search;
-  if (arguments.command == Command::optimize) search = optimize_source(arguments);
-  const Engine engine = search ? search->engine : open_engine(arguments, arguments.source);
+  const auto [engine, search] = build_resumably(arguments);
   engine.save(arguments.engine_path);
   if (!arguments.saved_calibration.empty()) {
     if (engine.calibration().empty()) {

@@ -3,6 +3,7 @@
 
 #include "burnish/error.h"
 #include "commands.h"
+#include "interruption.h"
 
 namespace burnish::cli {
 namespace {
@@ -56,6 +57,7 @@ int main(int argc, char** argv) {
   const std::vector<std::string> words(argv, argv + argc);
   const int named = cli::trtexec_words(words);
   const auto failure = [&](const std::exception& error, int status) {
+    cli::end_if_interrupted();
     if (named == 0) std::fprintf(stderr, "error: %s\n", error.what());
     return status;
   };
@@ -64,10 +66,13 @@ int main(int argc, char** argv) {
     if (named > 0) {
       cli::trtexec_command(words[0] + (named == 2 ? " trtexec" : ""),
                            {words.begin() + named, words.end()});
+    } else if (words.size() > 1 && words[1] == "serve") {
+      cli::serve_command({words.begin() + 2, words.end()});
     } else if (const auto arguments = cli::parse_arguments(argc, argv)) {
       passed = cli::dispatch(*arguments);
     }
     if (std::fflush(stdout) != 0) throw burnish::Error("cannot write to standard output");
+    cli::end_if_interrupted();
     return passed ? 0 : cli::kFailedCheck;
   } catch (const burnish::InputError& error) {
     return failure(error, cli::kBadInput);

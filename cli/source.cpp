@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "interruption.h"
 #include "words.h"
 
 namespace burnish::cli {
@@ -82,7 +83,7 @@ Options shared_options(const Arguments& arguments, Options options = {}) {
     if (level < threshold) return;
     fmt::print(stderr, "{}{}\n", level == LogLevel::warning ? "warning: " : "", message);
   };
-  if (!arguments.quiet) options.progress = console_progress();
+  options.progress = interruptible_progress(arguments.quiet);
   return options;
 }
 
@@ -241,14 +242,6 @@ std::map<std::string, std::filesystem::path> named_files(const std::string& flag
   return files;
 }
 
-Tensors read_inputs(const Arguments& arguments, const Engine& engine) {
-  Tensors tensors;
-  for (const auto& [name, file] : named_files("--input", arguments.inputs, engine.inputs())) {
-    tensors[name] = load_tensor(file);
-  }
-  return tensors;
-}
-
 std::map<std::string, TensorView> views_of(const Tensors& tensors) {
   std::map<std::string, TensorView> views;
   for (const auto& [name, tensor] : tensors) views[name] = tensor.view();
@@ -258,6 +251,7 @@ std::map<std::string, TensorView> views_of(const Tensors& tensors) {
 BenchmarkOptions benchmark_options(const Arguments& arguments, const Tensors& inputs) {
   BenchmarkOptions options = arguments.benchmark;
   options.inputs = views_of(inputs);
+  options.progress = interruptible_progress(true);
   options.shapes = requested_shapes(arguments);
   for (const auto& entry : inputs) options.shapes.erase(entry.first);
   return options;

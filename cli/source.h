@@ -33,8 +33,6 @@ std::map<std::string, std::filesystem::path> named_files(const std::string& flag
                                                          const std::vector<std::string>& values,
                                                          const std::vector<TensorInfo>& tensors);
 
-/// Those that --input names.
-Tensors read_inputs(const Arguments& arguments, const Engine& engine);
 std::map<std::string, TensorView> views_of(const Tensors& tensors);
 /// The result refers to `inputs`.
 BenchmarkOptions benchmark_options(const Arguments& arguments, const Tensors& inputs);

@@ -2,6 +2,8 @@
 #include <fmt/format.h>
 
 #include "commands.h"
+#include "input_files.h"
+#include "interruption.h"
 #include "source.h"
 #include "targets.h"
 #include "timing_tables.h"
@@ -32,7 +34,7 @@ RunProfile chosen_run(const std::string& path, std::size_t number, const char* f
 
 BenchmarkOptions timing_options(const Arguments& arguments, const Tensors& inputs) {
   BenchmarkOptions options = benchmark_options(arguments, inputs);
-  if (!arguments.quiet) options.progress = console_progress();
+  options.progress = interruptible_progress(arguments.quiet);
   return options;
 }
 

@@ -1,6 +1,7 @@
 #include <chrono>
 
 #include "commands.h"
+#include "interruption.h"
 #include "targets.h"
 #include "trtexec_build.h"
 #include "trtexec_log.h"
@@ -85,6 +86,7 @@ void run(Flags flags) {
   check_targets(
       {flags.exported_times, flags.exported_profile, flags.exported_output, flags.exported_layers},
       {flags.loaded_engine});
+  flags.build.progress = interruptible_progress(true);
   flags.build.log = [verbose = flags.verbose](LogLevel level, const std::string& message) {
     if (level != LogLevel::debug || verbose)
       log_line(level == LogLevel::debug  ? 'V'

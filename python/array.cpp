@@ -125,6 +125,7 @@ void define_array(nb::module_& module) {
           "address",
           [](const Array& self) { return reinterpret_cast<std::uintptr_t>(self.view.data); })
       .def_ro("_read_only", &Array::read_only)
+      .def_prop_ro("_strides", [](const Array& self) { return self.view.strides; })
       .def_prop_ro("_gpu",
                    [](const Array& self) {
                      const Device device = self.view.device;

@@ -231,7 +231,14 @@ void define_context(nb::module_& module) {
       .def("output_shape", &Context::output_shape)
       .def("enqueue", &enqueue)
       .def("synchronize", &Context::synchronize, WithoutGil())
-      .def("activation_bytes", &Context::activation_bytes);
+      .def("activation_bytes", &Context::activation_bytes)
+      .def("activation_bytes_needed", &Context::activation_bytes_needed)
+      .def(
+          "set_activation_memory",
+          [](Context& self, std::uintptr_t address, std::size_t bytes) {
+            self.set_activation_memory(reinterpret_cast<void*>(address), bytes);
+          },
+          WithoutGil());
 }
 
 void define_engine(nb::module_& module) {

@@ -1,18 +1,17 @@
 #!/usr/bin/env bash
 # Installs whatever is missing: Debian packages, then Python packages into .venv.
 #   scripts/setup.sh build    what the library, the command and the demo need
-#   scripts/setup.sh test     also the tests' references and the linters
+#   scripts/setup.sh test     also the tests' references, the linters and the sanitizers
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 level=${1:-build}
-packages=(ca-certificates g++ cmake ninja-build pkg-config ccache python3-venv python3-dev
-  libprotozero-dev libflatbuffers-dev flatbuffers-compiler libxxhash-dev libhwy-dev libcli11-dev
-  nlohmann-json3-dev libfmt-dev zlib1g-dev)
+mapfile -t packages < <(grep -v '^#' requirements/debian.txt)
+packages+=(ca-certificates ccache)
 case $level in
   build) ;;
   test) packages+=(librapidcheck-dev libgtest-dev libgmock-dev clang-tidy-22 clang-format-19
-    chromium chromium-driver fonts-dejavu-core) ;;
+    libclang-rt-22-dev chromium chromium-driver fonts-dejavu-core) ;;
   *) echo "usage: $0 [build|test]" >&2 && exit 2 ;;
 esac
 
@@ -55,7 +54,7 @@ install_python_packages() {
   [[ -x .venv/bin/pip3 ]] || .venv/bin/python -m ensurepip >/dev/null
   local install=(.venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check)
   "${install[@]}" --no-warn-conflicts -r "requirements/$level.txt"
-  "${install[@]}" --no-deps -r requirements/headers.txt
+  "${install[@]}" --no-deps -r requirements/alone.txt
   echo "$wanted" >"$stamp"
 }
 

@@ -94,6 +94,13 @@ class BURNISH_API Context {
 
   /// Bytes of activation memory that this context holds.
   std::size_t activation_bytes() const;
+  /// What `set_activation_memory` must be given for the bound inputs. It leaves out the layers
+  /// whose sizes depend on data.
+  std::size_t activation_bytes_needed();
+  /// Makes later runs keep their activations in the caller's memory, which must be on the engine's
+  /// device and aligned to 256 bytes. Nothing stays in it between runs, so contexts that run one
+  /// after another may share it. A change waits for the work in flight. Null undoes it.
+  void set_activation_memory(void* data, std::size_t bytes);
 
  private:
   friend struct ApiAccess;

@@ -26,4 +26,8 @@ BURNISH_API void save_tensors(const std::filesystem::path& path,
 BURNISH_API Tensor load_raw_tensor(const std::filesystem::path& path, DType dtype,
                                    const Shape& shape);
 
+/// The tensor as `dtype`. It throws InputError unless that is harmless: a real number may be
+/// rounded to another real type but must stay finite, and any other value must stay as it is.
+BURNISH_API Tensor convert_harmlessly(const Tensor& tensor, DType dtype);
+
 }  // namespace burnish

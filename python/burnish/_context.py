@@ -15,6 +15,8 @@ from burnish._records import Shape
 if TYPE_CHECKING:
     from burnish._engine import Engine
 
+_ALIGNMENT = 256
+
 
 def require_writable(name: str, state: Borrowed) -> None:
     if state.view._read_only:
@@ -51,6 +53,7 @@ class Context:
         self._outputs: dict[str, Any] = {}
         self._framework: Framework = _frameworks.NUMPY
         self._on_torch_stream = False
+        self._activations: Borrowed | None = None
 
     def bind(self, name: str, array: Any) -> None:
         """Binds an input or an output, and holds a reference to it until it is replaced."""
@@ -127,3 +130,31 @@ class Context:
     def activation_bytes(self) -> int:
         with self._lock:
             return self._native.activation_bytes()
+
+    @property
+    def activation_bytes_needed(self) -> int:
+        """What `set_activation_memory` must be given for the bound inputs, however aligned."""
+        with self._lock:
+            return self._native.activation_bytes_needed() + _ALIGNMENT
+
+    def set_activation_memory(self, array: Any) -> None:
+        """Makes later runs keep their activations in `array`, or with None in their own memory.
+
+        It is a flat, writable array of uint8 on the engine's device. Nothing stays in it between
+        runs, so contexts that run one after another may share it.
+        """
+        address, size, memory = 0, 0, None
+        if array is not None:
+            memory = _frameworks.borrow("the activation memory", array)
+            view = memory.view
+            is_flat = view.dtype == "uint8" and len(view.shape) == 1 and view._strides in ([], [1])
+            if not is_flat or view._read_only or view._gpu != self._engine._gpu or not view.address:
+                raise InputError(
+                    "the activation memory must be a flat, dense and writable array of uint8 on "
+                    f"{self._engine.device}, and not empty"
+                )
+            skipped = -view.address % _ALIGNMENT
+            address, size = view.address + skipped, max(view.shape[0] - skipped, 0)
+        with self._lock:
+            self._native.set_activation_memory(address, size)
+            self._activations = memory

@@ -62,7 +62,7 @@ class _DLPack:
 
 
 @functools.cache
-def _numpy_dtype(name: str) -> Any:
+def numpy_dtype(name: str) -> Any:
     if name not in _NOT_IN_NUMPY and not name.startswith(_NARROW_FLOATS):
         return np.dtype(name)
     try:
@@ -103,11 +103,11 @@ class _NumPy:
     ) -> tuple[Any, int]:
         if gpu != HOST:
             return DLPACK.empty(engine, gpu, dtype, shape)
-        array = np.empty(shape, _numpy_dtype(dtype))
+        array = np.empty(shape, numpy_dtype(dtype))
         return array, array.ctypes.data
 
     def adopt(self, array: Array) -> Any:
-        return array._numpy().view(_numpy_dtype(array.dtype))
+        return array._numpy().view(numpy_dtype(array.dtype))
 
 
 @functools.cache

@@ -21,10 +21,15 @@ namespace fs = std::filesystem;
 
 constexpr const char* kScript = "run_onnx_runtime.py";
 
+/// That of the environment that Burnish is installed in. A wheel lies deeper in it than a build.
 std::string default_python() {
-  const fs::path beside = fs::path(library_path()).parent_path().parent_path() / "bin" / "python";
+  const fs::path folder = fs::path(library_path()).parent_path();
   std::error_code ignored;
-  return fs::exists(beside, ignored) ? beside.string() : "python3";
+  for (const char* prefix : {"..", "../../../.."}) {
+    const fs::path python = (folder / prefix / "bin" / "python").lexically_normal();
+    if (fs::exists(python, ignored)) return python.string();
+  }
+  return "python3";
 }
 
 /// A temporary folder with the script in it.

@@ -28,5 +28,10 @@ void Context::enqueue(void* stream) { session_->enqueue(stream); }
 void Context::synchronize() { session_->synchronize(); }
 TensorView Context::output(const std::string& name) const { return session_->output(name); }
 std::size_t Context::activation_bytes() const { return session_->activation_bytes(); }
+std::size_t Context::activation_bytes_needed() { return session_->arena_bytes_needed(); }
+
+void Context::set_activation_memory(void* data, std::size_t bytes) {
+  session_->lend_arena({static_cast<std::byte*>(data), data == nullptr ? 0 : bytes});
+}
 
 }  // namespace burnish

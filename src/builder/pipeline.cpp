@@ -80,6 +80,7 @@ PortableModel optimize(const onnx::Model& model, const BuildOptions& options,
   const ops::Signature signature =
       ops::resolve_signature(model, options.profiles, options.io_formats);
   ir::Graph graph = import_graph(model, signature, options, keeps_weights_apart, reporter);
+  reporter.progress("optimizing", 0, 1);
   graph = quantize::quantize_layers(std::move(graph), model, options, reporter);
   graph = ir::everywhere(std::move(graph), [&](ir::Graph part) {
     return passes::assign_precision(std::move(part), passes::policy_of(options), reporter);
@@ -201,8 +202,11 @@ std::shared_ptr<CompiledModel> compile(PortableModel portable, Tuning tuning,
             input_requirements(graph)};
   module.overlaps_layers = model->portable.options.overlap_layers;
 
-  for (const ops::SizeProfile& profile : model->portable.profiles) {
+  const std::vector<ops::SizeProfile>& profiles = model->portable.profiles;
+  reporter.progress("fusing", 0, profiles.size());
+  for (const ops::SizeProfile& profile : profiles) {
     module.variants.push_back(lower(model->portable, profile, *module.backend));
+    reporter.progress("fusing", module.variants.size(), profiles.size());
   }
   const size_t least = fit_to_budget(module, graph, policy, budget).total();
   choose_tactics(*model, options, guidance, budget.bytes - least, reporter);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "burnish/tensor_file.h"
 #include "core/fail.h"
 #include "core/tensor.h"
 #include "core/text.h"
@@ -36,7 +37,9 @@ Tensor checked_input(const TensorView& view, const ops::Signature::Input& input)
       fail("input \"{}\" holds NaN, first at element {}; mend or remove this sample", input.name,
            found - first);
   }
-  return given.converted(dtype);
+  if (is_float(dtype)) return given.converted(dtype);
+  return with_location(fmt::format("input \"{}\"", input.name),
+                       [&] { return convert_harmlessly(given, dtype); });
 }
 
 }  // namespace

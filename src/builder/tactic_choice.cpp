@@ -1,6 +1,7 @@
 #include "builder/tactic_choice.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "builder/timing_cache.h"
 #include "builder/tuner.h"
@@ -116,8 +117,15 @@ void choose_tactics(CompiledModel& model, const LoadOptions& options, const Guid
       update_timing_cache(options.timing_cache, tuner.chosen(), to);
     }
   };
+  // A build that is killed loses only the last few seconds of its tuning.
+  constexpr std::chrono::seconds kBetweenSaves{5};
+  auto saved = Reporter::Clock::now();
   try {
-    tuner.run();
+    tuner.run([&] {
+      if (Reporter::Clock::now() - saved < kBetweenSaves) return;
+      update_cache({});
+      saved = Reporter::Clock::now();
+    });
   } catch (...) {
     update_cache({});
     throw;

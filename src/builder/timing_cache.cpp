@@ -24,7 +24,8 @@ CacheFile inspect(const std::filesystem::path& path) {
   try {
     const MappedFile file(path);
     if (file.bytes().empty()) return {};
-    is_cache = file.bytes().starts_with(kTimingCacheMagic);
+    is_cache =
+        file.bytes().starts_with(kTimingCacheMagic) || kTimingCacheMagic.starts_with(file.bytes());
     return with_location(path.string(), [&] {
       if (!is_cache) fail("it is not a Burnish timing cache; name another file");
       return CacheFile{decode_tuning(Container(file.bytes()).only(SectionKind::tuning))};
@@ -36,21 +37,36 @@ CacheFile inspect(const std::filesystem::path& path) {
   }
 }
 
+bool is_damaged(const CacheFile& cache) { return !cache.problem.empty() && cache.replaceable; }
+
+/// Gives what became of the file.
+std::string set_aside(const std::filesystem::path& path) {
+  std::error_code error;
+  const std::filesystem::path file = std::filesystem::canonical(path, error);
+  const std::string aside = file.string() + ".damaged";
+  if (!error) std::filesystem::rename(file, aside, error);
+  return error ? "will be replaced" : "is set aside as " + aside;
+}
+
 }  // namespace
 
 Tuning read_timing_cache(const std::filesystem::path& path, const Reporter& reporter) {
   CacheFile cache = inspect(path);
-  if (!cache.problem.empty()) {
-    reporter.log(LogLevel::warning,
-                 fmt::format("the timing cache {}: {}",
-                             cache.replaceable ? "will be replaced" : "is neither read nor written",
-                             cache.problem));
+  std::string outcome = "is neither read nor written";
+  if (is_damaged(cache)) {
+    const FileLock lock(path);
+    // Another build may have replaced it by now.
+    cache = inspect(path);
+    if (is_damaged(cache)) outcome = set_aside(path);
   }
+  if (!cache.problem.empty())
+    reporter.log(LogLevel::warning, fmt::format("the timing cache {}: {}", outcome, cache.problem));
   return std::move(cache.tuning);
 }
 
 void update_timing_cache(const std::filesystem::path& path, const Tuning& tuning,
                          const Reporter& reporter) {
+  const FileLock lock(path);
   CacheFile cache = inspect(path);
   if (!cache.replaceable) return;
   const std::string before = encode_tuning(cache.tuning);

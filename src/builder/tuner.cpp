@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <future>
 #include <limits>
 #include <utility>
 
@@ -89,7 +91,7 @@ size_t Tuner::add(const kernel::Problem& problem, const Sizes& opt, const std::s
   return entry->second;
 }
 
-void Tuner::run() {
+void Tuner::run(const std::function<void()>& after_each) {
   find_incumbents();
   restore();
   list_candidates();
@@ -100,6 +102,7 @@ void Tuner::run() {
   }
   for (size_t i = 0; i < open.size(); ++i) {
     decide(*open[i]);
+    if (after_each) after_each();
     reporter_.progress("tuning", i + 1, open.size());
   }
   backend_.end_tuning();
@@ -141,12 +144,23 @@ void Tuner::prepare_all(const std::string& phase) {
       jobs, {}, [](const auto& job) { return job.second - job.first->candidates.data(); });
   reporter_.progress(phase, 0, jobs.size());
   std::atomic<size_t> done{0};
-  ThreadPool pool(static_cast<int>(std::min<size_t>(usable_cores(), jobs.size())));
-  pool.run(std::ssize(jobs), [&](int64_t job, int thread) {
-    prepare(*jobs[job].first, *jobs[job].second);
-    const size_t count = ++done;
-    if (thread == 0 && count < jobs.size()) reporter_.progress(phase, count, jobs.size());
+  std::atomic<bool> stopped{false};
+  // This thread only reports, so a callback that throws is heard before any further job starts.
+  std::future<void> work = std::async(std::launch::async, [&] {
+    ThreadPool pool(static_cast<int>(std::min<size_t>(usable_cores(), jobs.size())));
+    pool.run(std::ssize(jobs), [&](int64_t job, int /*thread*/) {
+      if (!stopped) prepare(*jobs[job].first, *jobs[job].second);
+      ++done;
+    });
   });
+  try {
+    while (work.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready)
+      reporter_.progress(phase, std::min(done.load(), jobs.size() - 1), jobs.size());
+  } catch (...) {
+    stopped = true;
+    throw;
+  }
+  work.get();
   reporter_.progress(phase, jobs.size(), jobs.size());
 }
 
@@ -224,9 +238,12 @@ void Tuner::restore() {
 }
 
 void Tuner::list_candidates() {
+  if (std::ranges::all_of(tasks_, [](const Task& task) { return task.choice.routine != nullptr; }))
+    return;
   std::vector<const Task*> contested;
   for (Task& task : tasks_) {
     if (task.choice.routine) continue;
+    reporter_.progress("listing tactics", &task - tasks_.data(), tasks_.size());
     backend::SearchOptions search = search_;
     if (policy_ == TunePolicy::never || !task.timed) search.level = 0;
     for (std::string& tactic : backend_.candidates(*task.problem, task.sizes, search)) {
@@ -246,6 +263,7 @@ void Tuner::list_candidates() {
     task.guessed = task.timed && search.level != search_.level;
     if (task.candidates.size() > 1 || task.guessed) contested.push_back(&task);
   }
+  reporter_.progress("listing tactics", tasks_.size(), tasks_.size());
   if (contested.empty()) return;
   const std::string missing = fmt::format("{} of {} distinct layers have no tuning for {}",
                                           contested.size(), tasks_.size(), device_);

@@ -32,7 +32,8 @@ class Tuner {
   /// offer and right.
   std::size_t add(const kernel::Problem& problem, const Sizes& opt, const std::string& source,
                   bool timed = true, const std::string& forced = {});
-  void run();
+  /// `after_each` is called whenever `chosen` has gained a layer that was not known.
+  void run(const std::function<void()>& after_each = {});
 
   const Choice& choice(std::size_t number) const { return tasks_[number].choice; }
   /// Every tactic that could be forced on it.

@@ -1,13 +1,16 @@
 #include "core/file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <chrono>
 #include <random>
 #include <system_error>
+#include <thread>
 
 #include "core/fail.h"
 
@@ -105,11 +108,43 @@ void AtomicFile::commit() {
   named_ = true;
   if (rename(temporary_.c_str(), path_.c_str()) != 0) fail_with_errno();
   named_ = false;
+  // The new name outlasts a power cut only once its folder is written too.
+  const int folder = open(temporary_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (folder < 0) return;
+  fsync(folder);
+  close(folder);
 }
 
 void AtomicFile::fail_with_errno() const {
   fail("{}: cannot write it: {}; check that its folder exists, is writable and has room",
        path_.string(), errno_text());
+}
+
+FileLock::FileLock(const std::filesystem::path& path) {
+  using namespace std::chrono_literals;
+  const auto deadline = std::chrono::steady_clock::now() + 30s;
+  while (std::chrono::steady_clock::now() < deadline) {
+    const int descriptor = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
+    if (descriptor < 0) return;
+    const int error = flock(descriptor, LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
+    struct stat held{};
+    struct stat named{};
+    if (error == 0 && fstat(descriptor, &held) == 0 && stat(path.c_str(), &named) == 0 &&
+        held.st_ino == named.st_ino) {
+      descriptor_ = descriptor;
+      return;
+    }
+    close(descriptor);
+    if (error != 0 && error != EWOULDBLOCK && error != EINTR) return;
+    std::this_thread::sleep_for(2ms);
+  }
+}
+
+FileLock::~FileLock() {
+  if (descriptor_ < 0) return;
+  // A child that was forked meanwhile shares the descriptor, so closing alone would not unlock.
+  flock(descriptor_, LOCK_UN);
+  close(descriptor_);
 }
 
 }  // namespace burnish

@@ -50,4 +50,18 @@ class AtomicFile {
   std::size_t size_ = 0;
 };
 
+/// Keeps other threads and processes from locking `path`, even while it is replaced by renaming.
+/// It creates the file if there is none. Where locks do not work, or another holder keeps its lock
+/// for many seconds, it goes on without one.
+class FileLock {
+ public:
+  explicit FileLock(const std::filesystem::path& path);
+  FileLock(const FileLock&) = delete;
+  FileLock& operator=(const FileLock&) = delete;
+  ~FileLock();
+
+ private:
+  int descriptor_ = -1;
+};
+
 }  // namespace burnish

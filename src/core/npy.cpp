@@ -59,13 +59,16 @@ Tensor parse_npy(std::string_view bytes) {
     strides = dense_strides({shape.rbegin(), shape.rend()});
     std::ranges::reverse(strides);
   }
-  Tensor tensor = dense_copy({const_cast<char*>(bytes.data() + start), dtype, shape, strides});
+  // Any byte but 0 is true.
+  const DType stored = dtype == DType::boolean ? DType::uint8 : dtype;
+  const Tensor tensor =
+      dense_copy({const_cast<char*>(bytes.data() + start), stored, shape, strides});
   if (descr.starts_with('>')) {
     for (size_t at = 0; at < tensor.bytes(); at += size_of(dtype)) {
       std::reverse(tensor.data<char>() + at, tensor.data<char>() + at + size_of(dtype));
     }
   }
-  return tensor;
+  return tensor.converted(dtype);
 }
 
 std::string npy_header(DType dtype, const Shape& shape) {

@@ -116,6 +116,10 @@ Tensor Tensor::converted(DType dtype) const {
 
 int64_t element_count(const Shape& shape) {
   constexpr int64_t kLimit = int64_t{1} << 56U;
+  if (shape.size() > kMostAxes) {
+    fail("a tensor has {} axes, and the limit is {}; save it again with fewer", shape.size(),
+         kMostAxes);
+  }
   int64_t nonzero = 1;
   for (const int64_t size : shape) {
     if (size < 0) fail("the shape {} has a negative size", to_string(shape));
@@ -144,7 +148,7 @@ bool is_dense(const TensorView& view) {
 std::shared_ptr<void> allocate_host(size_t bytes) {
   // Huge pages spare large buffers most of their page faults and TLB misses.
   constexpr size_t kHugePage = size_t{2} << 20U;
-  const size_t alignment = bytes >= kHugePage ? kHugePage : 64;
+  const size_t alignment = bytes >= kHugePage ? kHugePage : 256;
   void* memory = nullptr;
   if (posix_memalign(&memory, alignment, std::max<size_t>(bytes, 1)) != 0) {
     fail<OutOfMemoryError>("cannot allocate {} MiB of host memory; use smaller inputs",

@@ -12,12 +12,17 @@ namespace burnish {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-/// Throws if a size is negative or the product is absurd.
+/// As in NumPy.
+constexpr size_t kMostAxes = 64;
+/// The most elements in a constant that a file describes without holding them all.
+constexpr int64_t kLargestMadeConstant = int64_t{1} << 32U;
+
+/// Throws if a size is negative, or the product or the number of axes is absurd.
 int64_t element_count(const Shape& shape);
 Shape dense_strides(const Shape& shape);
 bool is_dense(const TensorView& view);
 
-/// Aligned to a cache line.
+/// Aligned to 256 bytes, as a GPU's memory is.
 std::shared_ptr<void> allocate_host(size_t bytes);
 
 /// Copies every element between two host views of one type and shape.

@@ -7,6 +7,7 @@
 #define BURNISH_CPU_ACTIVATIONS_INL_H
 #endif
 
+#include <array>
 #include <cmath>
 
 #include "cpu/vector_math-inl.h"
@@ -31,9 +32,11 @@ HWY_INLINE Vector clamp(Vector x, Vector low, Vector high) {
 #define BURNISH_FOR(i, count) _Pragma("GCC unroll 8") for (int64_t i = 0; (i) < (count); ++(i))
 
 constexpr float kLog2E = 1.44269504F;
+/// The fit of 2^x with the least relative error, 1e-7, on [-1/2, 1/2]. The highest power is first.
+constexpr std::array kPowerSeries{1.32647461e-3F, 9.6715204e-3F, 5.55073377e-2F,
+                                  0.24022242F,    0.693146978F,  1.0F};
 
-/// 2^x for x in [-127, 128], where the ends give 0 and infinity. The polynomial is the fit with the
-/// least relative error, 1e-7, on [-1/2, 1/2].
+/// 2^x for x in [-127, 128], where the ends give 0 and infinity.
 template <int kCount>
 HWY_INLINE void raise_two(Vector (&x)[kCount]) {
   // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
@@ -42,9 +45,8 @@ HWY_INLINE void raise_two(Vector (&x)[kCount]) {
   Vector series[kCount];
   BURNISH_FOR(i, kCount) shifted[i] = x[i] + magic;
   BURNISH_FOR(i, kCount) x[i] -= shifted[i] - magic;
-  BURNISH_FOR(i, kCount) series[i] = splat(1.32647461e-3F);
-  for (const float coefficient : {9.6715204e-3F, 5.55073377e-2F, 0.24022242F, 0.693146978F, 1.0F})
-    BURNISH_FOR(i, kCount) series[i] = hn::MulAdd(series[i], x[i], splat(coefficient));
+  BURNISH_FOR(i, kCount) series[i] = splat(kPowerSeries[0]);
+  BURNISH_EACH(k, 5, i, kCount) series[i] = hn::MulAdd(series[i], x[i], splat(kPowerSeries[k + 1]));
   BURNISH_FOR(i, kCount) {
     const auto bits = hn::BitCast(hn::ScalableTag<std::uint32_t>(), shifted[i]);
     x[i] = series[i] * hn::BitCast(kFloats, hn::ShiftLeft<23>(bits));
@@ -59,6 +61,17 @@ HWY_NOINLINE void silu(Vector* x) {
   raise_two(powers);
   BURNISH_FOR(i, kCount) x[i] /= powers[i] + splat(1);
 }
+
+#if HWY_TARGET == HWY_AVX3
+/// With an instruction for the fraction and one for the power, it is short enough to run inline.
+HWY_INLINE Vector short_silu(Vector x) {
+  const Vector exponent = hn::Max(splat(-64), x * splat(-kLog2E));
+  const Vector fraction{_mm512_reduce_ps(exponent.raw, _MM_FROUND_NO_EXC)};
+  Vector series = splat(kPowerSeries[0]);
+  BURNISH_FOR(i, 5) series = hn::MulAdd(series, fraction, splat(kPowerSeries[i + 1]));
+  return x / (Vector{_mm512_scalef_ps(series.raw, (exponent - fraction).raw)} + splat(1));
+}
+#endif
 
 /// x Φ(x) in place, as max(x, 0) - |x| Φ(-|x|). The polynomial is a fit of log2 Φ(-|x|) up to 6,
 /// and is within 1e-7 in Φ. Beyond that, Φ is taken as 0.

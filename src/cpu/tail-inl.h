@@ -60,6 +60,12 @@ HWY_INLINE void add_and_clamp(Vector (&sums)[kRows][kVectors], const Ending& end
 
 template <int kRows, int kVectors>
 HWY_INLINE void activate(Vector (&sums)[kRows][kVectors], Activation activation) {
+#if HWY_TARGET == HWY_AVX3
+  if (activation == Activation::silu) {
+    BURNISH_EACH(r, kRows, v, kVectors) sums[r][v] = short_silu(sums[r][v]);
+    return;
+  }
+#endif
   constexpr int kCount = kRows * kVectors;
   constexpr int kGroup = kCount % 6 == 0 ? 6 : kCount % 5 == 0 ? 5 : 4;
   Vector values[(kCount + kGroup - 1) / kGroup * kGroup];

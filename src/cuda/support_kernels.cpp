@@ -69,15 +69,15 @@ void SupportKernels::evict(void* zeros, size_t bytes, CUstream stream) {
 
 void SupportKernels::copy_strided(const TensorView& source, const TensorView& target,
                                   CUstream stream) {
-  constexpr size_t kMostAxes = 32;
-  if (source.shape.size() > kMostAxes)
-    fail("a tensor with more than {} axes must be contiguous", kMostAxes);
+  constexpr size_t kMostCopiedAxes = 32;
+  if (source.shape.size() > kMostCopiedAxes)
+    fail("a tensor with more than {} axes must be contiguous", kMostCopiedAxes);
   const int64_t count = element_count(source.shape);
   const int64_t size = bytes_of(source.dtype);
   const Shape from = source.strides.empty() ? dense_strides(source.shape) : source.strides;
   const Shape to = target.strides.empty() ? dense_strides(target.shape) : target.strides;
   std::vector<int64_t> words{word(source.data), word(target.data), count, size, std::ssize(from)};
-  const size_t whole = words.size() + 3 * kMostAxes;
+  const size_t whole = words.size() + 3 * kMostCopiedAxes;
   for (size_t i = 0; i < from.size(); ++i)
     words.insert(words.end(), {source.shape[i], from[i] * size, to[i] * size});
   words.resize(whole);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/fail.h"
 #include "core/tensor.h"
 #include "ir/evaluate.h"
 #include "ir/origin.h"
@@ -17,6 +18,8 @@ constexpr int64_t kSmall = int64_t{1} << 16U;
 constexpr int64_t kLargestBroadcast = 16;
 /// A recipe that reuses its own parts would take exponential time, so a long one is run and kept.
 constexpr int kLongestRecipe = 24;
+/// One that is too large to keep is left to the run, whose memory is checked before it is taken.
+constexpr int64_t kLargestKept = int64_t{1} << 24U;
 
 template <class... T>
 bool holds(const Op& op) {
@@ -53,7 +56,12 @@ std::optional<Value> fold_numbers(Builder& builder, const Op& op, const Type& ty
   const int64_t size = element_count(shape);
   if (!worth_folding(op, shape, operand_size)) return std::nullopt;
 
+  if (size > kLargestMadeConstant && !weights.empty() && size > element_count(weights[0]->shape)) {
+    fail("it folds to a constant of {} elements, and the limit is {}; export the model again", size,
+         kLargestMadeConstant);
+  }
   const WeightRef result = folded_weight(op, weights);
+  if (result->steps > kLongestRecipe && size > kLargestKept) return std::nullopt;
   const bool free = holds<Reshape>(op) && weights[0]->resident;
   // A view of a weight that is not at hand stays one, so that it can be read where it lies.
   const bool stays_view = origin_as<Origin::View>(*result) != nullptr && !weights[0]->resident &&

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "core/fail.h"
+#include "core/tensor.h"
 #include "ir/scopes.h"
 
 namespace burnish::ir {
@@ -37,6 +38,10 @@ NodeId Graph::add(Op op, std::vector<NodeId> operands, Sources sources) {
     types.push_back(nodes[id].type);
   }
   Type type = infer_type(op, types);
+  if (type.shape.size() > kMostAxes) {
+    fail("a tensor has {} axes, and the limit is {}; export the model again with fewer",
+         type.shape.size(), kMostAxes);
+  }
   nodes.push_back({std::move(op), std::move(operands), std::move(type), std::move(sources)});
   check_control(*this, nodes.back());
   return static_cast<NodeId>(nodes.size() - 1);

@@ -102,6 +102,10 @@ TensorData read_sparse_tensor(pbf_reader message, TensorReader& tensors) {
   while (message.next(kDims)) append_integers(message, shape);
   const Tensor values = tensor.weight->load();
   const Shape positions = with_location(fmt::format("sparse tensor \"{}\"", tensor.name), [&] {
+    if (element_count(shape) > kLargestMadeConstant) {
+      fail("it stands for {} elements, and the limit is {}; export the model again",
+           element_count(shape), kLargestMadeConstant);
+    }
     return dense_positions(indices.weight ? indices.weight->load() : integer_tensor({0}, {}), shape,
                            values.size());
   });
@@ -400,7 +404,7 @@ std::string full_type(const Node& node) {
 Model read_model(const std::filesystem::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
   Model model = with_location(
-      path.string(), [&] { return parse(file->bytes(), TensorReader(file, path.parent_path())); });
+      path.string(), [&] { return parse(file->bytes(), TensorReader(file, path)); });
   model.origin = path.string();
   model.path = path;
   model.files.push_back(file);

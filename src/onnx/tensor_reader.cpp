@@ -7,6 +7,7 @@
 #include "core/narrow.h"
 #include "core/tensor.h"
 #include "core/text.h"
+#include "onnx/external_data.h"
 
 namespace burnish::onnx {
 namespace {
@@ -248,25 +249,11 @@ ir::WeightRef TensorReader::decode(const Fields& fields, DType dtype) {
 }
 
 std::shared_ptr<const MappedFile> TensorReader::open_external(const std::string& location) {
-  if (!folder_) {
+  if (!model_) {
     fail("its data is in the separate file \"{}\"; pass the model's path, not its bytes", location);
   }
-  // The check is on the name alone, so the symbolic links of a model cache are followed.
-  const std::filesystem::path relative = std::filesystem::path(location).lexically_normal();
-  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
-    fail(
-        "its data file \"{}\" is outside the model's folder; save the model with its data beside "
-        "it",
-        location);
-  }
   std::shared_ptr<const MappedFile>& file = files_[location];
-  if (!file) {
-    if (std::error_code error; !std::filesystem::exists(*folder_ / relative, error)) {
-      fail("its data file {} is missing; copy it along with the model",
-           (*folder_ / relative).string());
-    }
-    file = std::make_shared<MappedFile>(*folder_ / relative);
-  }
+  if (!file) file = std::make_shared<MappedFile>(find_external_data(*model_, location));
   return file;
 }
 

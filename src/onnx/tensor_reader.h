@@ -23,9 +23,9 @@ void append_floats(protozero::pbf_reader& field, std::vector<double>& values);
 /// Reads TensorProtos, and maps each external data file once.
 class TensorReader {
  public:
-  /// `owner` keeps the messages' bytes alive. External data needs the model's `folder`.
-  TensorReader(std::shared_ptr<const void> owner, std::optional<std::filesystem::path> folder)
-      : owner_(std::move(owner)), folder_(std::move(folder)) {}
+  /// `owner` keeps the messages' bytes alive. External data needs the `model`'s path.
+  TensorReader(std::shared_ptr<const void> owner, std::optional<std::filesystem::path> model)
+      : owner_(std::move(owner)), model_(std::move(model)) {}
 
   TensorData read(protozero::pbf_reader message);
   const auto& external_files() const { return files_; }
@@ -36,7 +36,7 @@ class TensorReader {
   std::shared_ptr<const MappedFile> open_external(const std::string& location);
 
   std::shared_ptr<const void> owner_;
-  std::optional<std::filesystem::path> folder_;
+  std::optional<std::filesystem::path> model_;
   std::map<std::string, std::shared_ptr<const MappedFile>> files_;
 };
 

@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "core/text.h"
+#include "onnx/node_count.h"
 #include "onnx/order.h"
 #include "ops/import.h"
 #include "ops/old_opsets.h"
@@ -191,10 +192,9 @@ class GraphImporter {
   void add_node(const onnx::Node& written, const onnx::Order& order, Scope& scope,
                 Refusals& refusals) {
     // Calls that each make several more, and loops in loops, multiply.
-    constexpr int64_t kMostNodes = 2'000'000;
-    if (++node_count_ > kMostNodes) {
+    if (++node_count_ > onnx::kMostNodes) {
       fail("its functions and loops expand to more than {} nodes; export a flatter model",
-           kMostNodes);
+           onnx::kMostNodes);
     }
     const std::string name = name_of(written, scope.call.prefix);
     const std::optional<onnx::Node> resolved = with_references_resolved(written, scope.call);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <exception>
 
+#include "onnx/node_count.h"
 #include "ops/graph_import.h"
 
 namespace burnish::ops {
@@ -88,6 +89,10 @@ ir::Graph import_model(const onnx::Model& model, const Signature& signature) {
     fail<UnsupportedError>(
         "its opset is {}, and Burnish reads {} to {}; convert it with onnx.version_converter",
         model.opset, kOldestOpset, kNewestOpset);
+  }
+  if (onnx::has_too_many_nodes(model)) {
+    fail("with its functions expanded it has more than {} nodes; export a smaller model",
+         onnx::kMostNodes);
   }
   Guesses guesses(signature.profiles.front().opt);
   std::optional<ir::Graph> misdeclared;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/fail.h"
 #include "runtime/schedule.h"
 
 namespace burnish::runtime {
@@ -16,12 +17,17 @@ const Linker::Linked& Linker::link(const Segment& segment, const Sizes& sizes) {
   }
 
   const Schedule schedule(segment, sizes);
-  if (!arena_.holds(schedule.arena_bytes())) {
+  const bool is_lent = lent_.data() != nullptr;
+  if (is_lent && lent_.size() < schedule.arena_bytes()) {
+    fail("the activation memory has {} bytes, but this run needs {}; supply more", lent_.size(),
+         schedule.arena_bytes());
+  }
+  if (!is_lent && !arena_.holds(schedule.arena_bytes())) {
     arena_.data.reset();
     for (auto& entry : kept_) entry.second.clear();
     arena_.grow(backend_, schedule.arena_bytes(), expected_bytes_);
   }
-  std::vector<backend::Call> calls = schedule.calls(arena_.data.get());
+  std::vector<backend::Call> calls = schedule.calls(is_lent ? lent_.data() : arena_.data.get());
   Linked linked{wanted_,
                 {},
                 probe_ == nullptr
@@ -33,6 +39,12 @@ const Linker::Linked& Linker::link(const Segment& segment, const Sizes& sizes) {
   kept.push_front(std::move(linked));
   if (kept.size() > kMostShapes) kept.pop_back();
   return kept.front();
+}
+
+void Linker::lend(std::span<std::byte> memory) {
+  arena_ = {};
+  kept_.clear();
+  lent_ = memory;
 }
 
 }  // namespace burnish::runtime

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <list>
 #include <memory>
+#include <span>
 #include <unordered_map>
 #include <vector>
 
@@ -33,6 +34,10 @@ class Linker {
   const Linked& link(const Segment& segment, const Sizes& sizes);
   std::size_t bytes() const { return arena_.bytes; }
 
+  /// Takes the caller's memory as the arena, or with null its own again. No work may be in flight.
+  void lend(std::span<std::byte> memory);
+  std::span<std::byte> lent() const { return lent_; }
+
  private:
   backend::Backend& backend_;
   std::size_t expected_bytes_;
@@ -41,6 +46,7 @@ class Linker {
   /// The most recently used first.
   std::unordered_map<const Segment*, std::list<Linked>> kept_;
   Shape wanted_;
+  std::span<std::byte> lent_;
   /// Freeing it waits for the work in flight, so it goes before the launch lists do.
   Memory arena_;
 };

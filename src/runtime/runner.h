@@ -33,6 +33,7 @@ class Runner {
     return held_[variant_->plan.sequence.outputs[index]];
   }
   std::size_t bytes() const { return linker_.bytes() + pool_.bytes() + trip_numbers_.bytes; }
+  Linker& linker() { return linker_; }
 
  private:
   void perform(const Sequence& sequence);

@@ -8,6 +8,8 @@
 #include "core/fail.h"
 #include "core/tensor.h"
 #include "core/text.h"
+#include "runtime/memory_plan.h"
+#include "runtime/schedule.h"
 
 namespace burnish::runtime {
 namespace {
@@ -353,6 +355,30 @@ size_t Session::activation_bytes() const {
   size_t bytes = runner_.bytes();
   for (const Binding& binding : bindings_) bytes += binding.staging.bytes;
   return bytes;
+}
+
+size_t Session::arena_bytes_needed() {
+  const BoundSizes& bound = current_instance().bound;
+  const auto is_known = [&](Dim symbol) { return bound.sizes.contains(symbol.name()); };
+  const auto holds = [&](const ir::Constraint& each) { return each.holds(bound.sizes); };
+  size_t bytes = 0;
+  for (const Segment& segment : module_->variants[bound.variant].segments) {
+    // A branch that these sizes do not take may have no plan at them.
+    if (std::ranges::all_of(segment.symbols, is_known) &&
+        std::ranges::all_of(segment.assumptions, holds))
+      bytes = std::max(bytes, Schedule(segment, bound.sizes).arena_bytes());
+  }
+  return bytes;
+}
+
+void Session::lend_arena(std::span<std::byte> memory) {
+  if (address_of(memory.data()) % kArenaAlignment != 0) {
+    fail("the activation memory is not aligned to {} bytes; allocate it so", kArenaAlignment);
+  }
+  Linker& linker = runner_.linker();
+  if (memory.data() == linker.lent().data() && memory.size() == linker.lent().size()) return;
+  if (last_stream_) module_->backend->switch_stream(nullptr);
+  linker.lend(memory);
 }
 
 }  // namespace burnish::runtime

@@ -5,6 +5,7 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -44,6 +45,8 @@ class Session {
   void synchronize();
   const TensorView& output(const std::string& name) const;
   std::size_t activation_bytes() const;
+  std::size_t arena_bytes_needed();
+  void lend_arena(std::span<std::byte> memory);
 
  private:
   struct Binding {

@@ -5,7 +5,7 @@
 #include "backend_suite.h"
 #include "core/tensor.h"
 
-namespace burnish::testing {
+namespace burnish::testing::backend_anchor_cases {
 namespace {
 
 std::string dense_layer(const std::string& type, const std::string& rows, int depth, int columns,
@@ -380,4 +380,4 @@ TEST_P(Backends, AttentionReadsSlicesOfOneProjection) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::backend_anchor_cases

@@ -7,7 +7,7 @@
 #include "cuda/source.h"
 #include "kernel/lower.h"
 
-namespace burnish::testing {
+namespace burnish::testing::backend_bits_cases {
 namespace {
 
 /// Hashes many results into one integer, so that a few kernels check them all.
@@ -130,4 +130,4 @@ TEST(NvrtcBits, CompilesTheCastsAndBitOperations) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::backend_bits_cases

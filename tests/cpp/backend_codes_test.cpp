@@ -13,7 +13,7 @@
 #include "kernel/lower.h"
 #include "passes/passes.h"
 
-namespace burnish::testing {
+namespace burnish::testing::backend_codes_cases {
 namespace {
 
 using ::testing::ElementsAre;
@@ -181,4 +181,4 @@ TEST(QuantizedSource, CompilesForEachCard) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::backend_codes_cases

@@ -11,7 +11,7 @@
 #include "ir/evaluate.h"
 #include "kernel/lower.h"
 
-namespace burnish::testing {
+namespace burnish::testing::backend_cpu_cases {
 namespace {
 
 /// Floats of every sign and exponent, with infinities and NaNs among them.
@@ -185,4 +185,4 @@ TEST(Cpu, MeasureRejectsARoutineThatDisagreesWithTheFirst) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::backend_cpu_cases

@@ -9,7 +9,7 @@
 #include "cuda/source.h"
 #include "kernel/lower.h"
 
-namespace burnish::testing {
+namespace burnish::testing::backend_direct_cases {
 namespace {
 
 constexpr std::array kKinds{"sum", "product", "min", "max"};
@@ -150,4 +150,4 @@ TEST(DirectKernels, CompileForOldAndNewCards) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::backend_direct_cases

@@ -6,7 +6,7 @@
 #include "core/tensor.h"
 #include "ir/evaluate.h"
 
-namespace burnish::testing {
+namespace burnish::testing::backend_fused_cases {
 namespace {
 
 /// A graph that applies each function that takes `dtype`.
@@ -381,4 +381,4 @@ TEST_P(Backends, OutputsThatAreInputsConstantsOrRepeats) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::backend_fused_cases

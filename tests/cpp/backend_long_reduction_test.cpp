@@ -1,7 +1,7 @@
 // Reductions with few results, which Hopper spreads over the blocks of a cluster.
 #include "backend_suite.h"
 
-namespace burnish::testing {
+namespace burnish::testing::backend_long_reduction_cases {
 namespace {
 
 TEST_P(Backends, FewLongRows) {
@@ -16,4 +16,4 @@ TEST_P(Backends, FewLongColumns) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::backend_long_reduction_cases

@@ -7,7 +7,7 @@
 
 #include "backend_suite.h"
 
-namespace burnish::testing {
+namespace burnish::testing::backend_random_cases {
 namespace {
 
 int64_t pick(int64_t low, int64_t high) {
@@ -211,4 +211,4 @@ RANDOM_GRAPHS_TEST(3)
 RANDOM_GRAPHS_TEST(4)
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::backend_random_cases

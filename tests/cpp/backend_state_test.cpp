@@ -11,7 +11,7 @@
 #include "kernel/in_place.h"
 #include "kernel/lower.h"
 
-namespace burnish::testing {
+namespace burnish::testing::backend_state_cases {
 namespace {
 
 struct Counted {
@@ -222,4 +222,4 @@ TEST(Decoding, EachCudaTacticMatchesTheEvaluator) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::backend_state_cases

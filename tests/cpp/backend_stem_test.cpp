@@ -12,7 +12,7 @@
 #include "cuda/source.h"
 #include "kernel/lower.h"
 
-namespace burnish::testing {
+namespace burnish::testing::backend_stem_cases {
 namespace {
 
 using ::testing::AllOf;
@@ -249,4 +249,4 @@ TEST(PatchEmbedding, ProductAddsThePositionsUnlessTheConcatIsReadElsewhere) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::backend_stem_cases

@@ -13,7 +13,7 @@
 #include "kernel/lower.h"
 #include "kernel/merge_steps.h"
 
-namespace burnish::testing {
+namespace burnish::testing::backend_unroll_cases {
 namespace {
 
 using ::testing::ElementsAre;
@@ -205,4 +205,4 @@ INSTANTIATE_TEST_SUITE_P(Every, Unrolled, ::testing::Values("cuda", "emulated_cu
                          [](const auto& info) { return info.param; });
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::backend_unroll_cases

@@ -8,7 +8,7 @@
 #include "kernel/in_place.h"
 #include "kernel/lower.h"
 
-namespace burnish::testing {
+namespace burnish::testing::bundles_cases {
 namespace {
 
 using ::testing::ElementsAre;
@@ -167,4 +167,4 @@ TEST(Bundles, StepsThatTouchOneStateKeepTheirOrder) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::bundles_cases

@@ -27,7 +27,7 @@ void* operator new(std::size_t bytes) {
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
 
-namespace burnish::engine_test {
+namespace burnish::engine_test::context_cases {
 namespace {
 
 using ::testing::HasSubstr;
@@ -329,4 +329,4 @@ TEST_F(SteadyState, OnlyAnotherStreamIsOrdered) {
 }
 
 }  // namespace
-}  // namespace burnish::engine_test
+}  // namespace burnish::engine_test::context_cases

@@ -14,7 +14,7 @@
 #include "core/thread_pool.h"
 #include "engine_harness.h"
 
-namespace burnish {
+namespace burnish::core_cases {
 namespace {
 
 using ::testing::Each;
@@ -218,4 +218,4 @@ TEST(ThreadPool, ServesSeveralCallers) {
 }
 
 }  // namespace
-}  // namespace burnish
+}  // namespace burnish::core_cases

@@ -10,7 +10,7 @@
 #include "cpu/backend.h"
 #include "ir/evaluate.h"
 
-namespace burnish::testing {
+namespace burnish::testing::cpu_products_cases {
 namespace {
 
 using ::testing::Contains;
@@ -195,4 +195,4 @@ TEST(CpuProducts, SmallLayersAreNotTimedAndBadTacticsAreRefused) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::cpu_products_cases

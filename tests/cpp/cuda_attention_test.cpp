@@ -15,7 +15,7 @@
 #include "ir/text.h"
 #include "kernel/lower.h"
 
-namespace burnish::testing {
+namespace burnish::testing::cuda_attention_cases {
 namespace {
 
 constexpr cuda::Hardware kHopper{90, 132, 227 * 1024};
@@ -189,4 +189,4 @@ INSTANTIATE_TEST_SUITE_P(Cases, CudaAttention, ::testing::Range<size_t>(0, cases
                          name_of);
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::cuda_attention_cases

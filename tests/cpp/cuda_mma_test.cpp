@@ -10,7 +10,7 @@
 #include "ir/evaluate.h"
 #include "ir/text.h"
 
-namespace burnish::testing {
+namespace burnish::testing::cuda_mma_cases {
 namespace {
 
 constexpr cuda::Hardware kAmpere{86, 84, 99 * 1024};
@@ -53,4 +53,4 @@ TEST(LargeMmaTiles, MatchTheEvaluatorOnCuda) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::cuda_mma_cases

@@ -22,7 +22,7 @@
 #include "ir/evaluate.h"
 #include "ir/text.h"
 
-namespace burnish::testing {
+namespace burnish::testing::cuda_repeatability_cases {
 namespace {
 
 using Value = GraphWriter::Value;
@@ -356,4 +356,4 @@ INSTANTIATE_TEST_SUITE_P(Layers, CudaTacticsRepeat, ::testing::ValuesIn(kLayers)
 INSTANTIATE_TEST_SUITE_P(Networks, CudaEnginesRepeat, ::testing::ValuesIn(kNetworks), name_of);
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::cuda_repeatability_cases

@@ -11,7 +11,7 @@
 #include "ir/evaluate.h"
 #include "ir/text.h"
 
-namespace burnish::testing {
+namespace burnish::testing::cuda_source_cases {
 namespace {
 
 const Sizes kSizes{{"n", 3}};
@@ -94,4 +94,4 @@ INSTANTIATE_TEST_SUITE_P(Types, CudaTactics, ::testing::Values("f16", "f32"),
                          [](const auto& info) { return info.param; });
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::cuda_source_cases

@@ -12,7 +12,7 @@
 #include "ir/evaluate.h"
 #include "ir/text.h"
 
-namespace burnish::testing {
+namespace burnish::testing::cuda_tma_cases {
 namespace {
 
 constexpr cuda::Hardware kHopper{90, 132, 227 * 1024};
@@ -159,4 +159,4 @@ INSTANTIATE_TEST_SUITE_P(Cases, TmaSource, ::testing::Range<size_t>(0, cases().s
 INSTANTIATE_TEST_SUITE_P(Cases, CudaTma, ::testing::Range<size_t>(0, cases().size()), name_of);
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::cuda_tma_cases

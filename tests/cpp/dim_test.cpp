@@ -10,7 +10,7 @@
 
 #include "burnish/error.h"
 
-namespace burnish {
+namespace burnish::dim_cases {
 namespace {
 
 int64_t pick(int64_t low, int64_t high) {
@@ -225,4 +225,4 @@ TEST(Dim, RefusesOverflowAndNonsense) {
 }
 
 }  // namespace
-}  // namespace burnish
+}  // namespace burnish::dim_cases

@@ -11,7 +11,7 @@
 #include "engine_harness.h"
 #include "ir/text.h"
 
-namespace burnish::engine_test {
+namespace burnish::engine_test::engine_file_cases {
 namespace {
 
 using ::testing::AllOf;
@@ -178,4 +178,4 @@ TEST_F(EngineFile, ARewrittenSourceIsNotSaved) {
 }
 
 }  // namespace
-}  // namespace burnish::engine_test
+}  // namespace burnish::engine_test::engine_file_cases

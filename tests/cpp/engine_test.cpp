@@ -12,7 +12,7 @@
 #include "ir/text.h"
 #include "runtime/shape_binding.h"
 
-namespace burnish::engine_test {
+namespace burnish::engine_test::engine_cases {
 namespace {
 
 using ::testing::Contains;
@@ -214,4 +214,4 @@ TEST(TensorFile, WritesWhatNumPyWrote) {
 }
 
 }  // namespace
-}  // namespace burnish::engine_test
+}  // namespace burnish::engine_test::engine_cases

@@ -8,7 +8,7 @@
 #include "cuda_emulator.h"
 #include "ir/text.h"
 
-namespace burnish::testing {
+namespace burnish::testing::fusion_cases {
 namespace {
 
 using ::testing::ElementsAre;
@@ -260,4 +260,4 @@ TEST(Layout, AttentionReadsAndWritesItsNeighboursMemory) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::fusion_cases

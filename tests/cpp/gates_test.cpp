@@ -5,7 +5,7 @@
 #include "cuda/library_product.h"
 #include "kernel/lower.h"
 
-namespace burnish::testing {
+namespace burnish::testing::gates_cases {
 namespace {
 
 using ::testing::ElementsAre;
@@ -136,4 +136,4 @@ TEST_P(Backends, ProductsThatMeetAfterTheSameMoves) {
 }
 
 }  // namespace
-}  // namespace burnish::testing
+}  // namespace burnish::testing::gates_cases

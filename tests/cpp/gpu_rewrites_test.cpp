@@ -15,7 +15,7 @@
 #include "passes/norm_weights.h"
 #include "passes/passes.h"
 
-namespace burnish::passes {
+namespace burnish::passes::gpu_rewrites_cases {
 namespace {
 
 using ::testing::ElementsAre;
@@ -370,4 +370,4 @@ INSTANTIATE_TEST_SUITE_P(Every, Rewritten, ::testing::Values("cuda", "emulated_c
                          [](const auto& info) { return info.param; });
 
 }  // namespace
-}  // namespace burnish::passes
+}  // namespace burnish::passes::gpu_rewrites_cases

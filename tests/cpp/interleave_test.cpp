@@ -6,7 +6,7 @@
 #include "kernel/lower.h"
 #include "pass_harness.h"
 
-namespace burnish::kernel {
+namespace burnish::kernel::interleave_cases {
 namespace {
 
 using passes::with;
@@ -67,4 +67,4 @@ TEST(Interleave, AWriteInPlaceStaysBehindTheReadersOfTheOldState) {
 }
 
 }  // namespace
-}  // namespace burnish::kernel
+}  // namespace burnish::kernel::interleave_cases

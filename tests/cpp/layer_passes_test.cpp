@@ -4,7 +4,7 @@
 #include "pass_harness.h"
 #include "passes/passes.h"
 
-namespace burnish::passes {
+namespace burnish::passes::layer_passes_cases {
 namespace {
 
 ir::Graph fold_all(const ir::Graph& given) { return fold_batch_norms(given, false); }
@@ -150,4 +150,4 @@ TEST(MergeSiblings, ALayerKeepsItsRawResultAndItsEpilogue) {
 }
 
 }  // namespace
-}  // namespace burnish::passes
+}  // namespace burnish::passes::layer_passes_cases

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <random>
 
-namespace burnish::runtime {
+namespace burnish::runtime::memory_plan_cases {
 namespace {
 
 TEST(MemoryPlan, AChainNeedsTwoBlocks) {
@@ -53,4 +53,4 @@ TEST(MemoryPlan, RandomLiveBlocksNeverOverlap) {
 }
 
 }  // namespace
-}  // namespace burnish::runtime
+}  // namespace burnish::runtime::memory_plan_cases

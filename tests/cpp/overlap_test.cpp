@@ -12,7 +12,7 @@
 #include "cuda/limits.h"
 #include "engine_harness.h"
 
-namespace burnish::cuda {
+namespace burnish::cuda::overlap_cases {
 namespace {
 
 using ::testing::AllOf;
@@ -120,4 +120,4 @@ TEST(Limits, ABadEntryIsNamedBesideTheGoodOnes) {
 }
 
 }  // namespace
-}  // namespace burnish::cuda
+}  // namespace burnish::cuda::overlap_cases

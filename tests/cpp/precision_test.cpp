@@ -5,7 +5,7 @@
 #include "pass_harness.h"
 #include "passes/passes.h"
 
-namespace burnish::passes {
+namespace burnish::passes::precision_cases {
 namespace {
 
 using ::testing::ElementsAre;
@@ -190,4 +190,4 @@ TEST(AssignPrecision, AMaskMadeFromIntegersStaysWide) {
 }
 
 }  // namespace
-}  // namespace burnish::passes
+}  // namespace burnish::passes::precision_cases

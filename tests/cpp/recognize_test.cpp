@@ -4,7 +4,7 @@
 #include "pass_harness.h"
 #include "passes/passes.h"
 
-namespace burnish::passes {
+namespace burnish::passes::recognize_cases {
 namespace {
 
 using ::testing::HasSubstr;
@@ -189,4 +189,4 @@ TEST(RecognizeAttention, RemembersTheNodesItReplaced) {
 }
 
 }  // namespace
-}  // namespace burnish::passes
+}  // namespace burnish::passes::recognize_cases

@@ -6,7 +6,7 @@
 #include "kernel/merge_steps.h"
 #include "runtime/session.h"
 
-namespace burnish::engine_test {
+namespace burnish::engine_test::schedule_cases {
 namespace {
 
 TEST(Schedule, AStepRunsIfAnyOfItsResultsHasElements) {
@@ -40,4 +40,4 @@ TEST(Schedule, AStepRunsIfAnyOfItsResultsHasElements) {
 }
 
 }  // namespace
-}  // namespace burnish::engine_test
+}  // namespace burnish::engine_test::schedule_cases

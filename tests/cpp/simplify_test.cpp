@@ -5,7 +5,7 @@
 #include "pass_harness.h"
 #include "passes/passes.h"
 
-namespace burnish::passes {
+namespace burnish::passes::simplify_cases {
 namespace {
 
 TEST(DeadNodes, WhatNoOutputNeedsVanishesButInputsStay) {
@@ -197,4 +197,4 @@ TEST(Specialize, RefusesASizeThatBreaksAConstraint) {
 }
 
 }  // namespace
-}  // namespace burnish::passes
+}  // namespace burnish::passes::simplify_cases

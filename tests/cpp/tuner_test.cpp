@@ -9,7 +9,7 @@
 #include "ir/text.h"
 #include "runtime/session.h"
 
-namespace burnish::engine_test {
+namespace burnish::engine_test::tuner_cases {
 namespace {
 
 using ::testing::Contains;
@@ -334,4 +334,4 @@ TEST(TuningSizes, DefaultsMoveToWhereTheModelAcceptsThem) {
 }
 
 }  // namespace
-}  // namespace burnish::engine_test
+}  // namespace burnish::engine_test::tuner_cases

@@ -13,7 +13,7 @@
 #include "ir/origin.h"
 #include "passes/passes.h"
 
-namespace burnish::engine_test {
+namespace burnish::engine_test::weights_cases {
 namespace {
 
 using ::testing::Contains;
@@ -187,4 +187,4 @@ TEST(Strides, AViewTakesANewShapeOnlyWithinItsRuns) {
 }
 
 }  // namespace
-}  // namespace burnish::engine_test
+}  // namespace burnish::engine_test::weights_cases

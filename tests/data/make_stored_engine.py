@@ -1,7 +1,7 @@
-"""Writes the stored engine, its model, its inputs, and the outputs that ONNX Runtime gives.
+"""Writes the stored engines and timing cache, their model, its inputs, and ONNX Runtime's outputs.
 
-The engine stands for the files that users have saved, so every later release must load it as it
-is. For a new format version, add another under a new name: make_stored_engine.py NAME.
+They stand for the files that users have saved, so every later release must load them as they are.
+For a new format version, add others under a new name: make_stored_engine.py NAME.
 """
 
 import sys
@@ -49,6 +49,16 @@ stored (float[batch, 3, 8, 8] image, int64[batch, 16] tokens)
 }
 """
 
+WIDER_MODEL = """
+<ir_version: 8, opset_import: ["" : 17]>
+wider (float[batch, 16, 4, 4] x) => (float[batch, 4, 4, 16] y) {
+    conv = Conv <pads = [1, 1, 1, 1]> (x, filters)
+    relu = Relu (conv)
+    pixels = Transpose <perm = [0, 2, 3, 1]> (relu)
+    y = MatMul (pixels, head)
+}
+"""
+
 WEIGHTS = {
     "filters": (8, 3, 3, 3),
     "bias": (8,),
@@ -62,11 +72,7 @@ WEIGHTS = {
 }
 
 
-def main(name: str = "stored") -> None:
-    folder = Path(__file__).parent
-    engine_path = folder / f"{name}.engine"
-    if engine_path.exists():
-        sys.exit(f"{engine_path} exists and must stay as it is; give another name")
+def write_model(folder: Path, name: str) -> None:
     random = np.random.default_rng(0)
     model = onnx.parser.parse_model(MODEL)
     for weight, shape in WEIGHTS.items():
@@ -83,7 +89,41 @@ def main(name: str = "stored") -> None:
     scores, features = onnxruntime.InferenceSession(str(model_path)).run(None, inputs)
     for port, array in {**inputs, "scores": scores, "features": features}.items():
         np.save(folder / f"{name}_{port}.npy", array)
-    burnish.build(model_path, device="cpu").save(engine_path)
+    np.savez_compressed(folder / f"{name}_inputs.npz", **inputs)
+
+
+def write_quantized(path: Path) -> None:
+    """The other model's layers are too narrow to be quantized."""
+    random = np.random.default_rng(0)
+    model = onnx.parser.parse_model(WIDER_MODEL)
+    for weight, shape in {"filters": (32, 16, 3, 3), "head": (32, 16)}.items():
+        values = random.uniform(-0.2, 0.2, shape).astype(np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(values, weight))
+    inputs = {"x": random.uniform(-1, 1, (3, 16, 4, 4)).astype(np.float32)}
+    [y] = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
+    engine = burnish.build(model, device="cpu", quantize="int8", calibration=[inputs])
+    engine.save(path)
+    np.savez(path.with_suffix(".npz"), **inputs, exact=y, quantized=engine.run(inputs)["y"])
+
+
+def main(name: str = "stored") -> None:
+    """Writes only the files that are missing."""
+    folder = Path(__file__).parent
+    model = folder / f"{name}.onnx"
+    if not model.exists():
+        write_model(folder, name)
+    inputs = dict(np.load(folder / f"{name}_inputs.npz"))
+    kinds = {
+        "": {},
+        "_plain": {"shapes": {port: array.shape for port, array in inputs.items()}},
+    }
+    for suffix, options in kinds.items():
+        if not (path := folder / f"{name}{suffix}.engine").exists():
+            burnish.build(model, device="cpu", **options).save(path)
+    if not (path := folder / f"{name}_quantized.engine").exists():
+        write_quantized(path)
+    if not (cache := folder / f"{name}.cache").exists():
+        burnish.build(model, device="cpu", timing_cache=cache)
 
 
 if __name__ == "__main__":

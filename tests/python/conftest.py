@@ -26,6 +26,7 @@ def pytest_addoption(parser):
 # Tests that run side by side end soonest if the long ones start first and the short ones come last.
 ORDER_IN_PARALLEL = {
     "test_doc_examples": -1,
+    "test_serve": -1,
     "test_vision_models": -1,
     "test_architectures": -1,
     "test_generation": -1,

@@ -1,0 +1,27 @@
+# A wheel holds everything inside the Python package. Any other install has the usual layout.
+if(SKBUILD)
+  set_target_properties(burnish_cli PROPERTIES INSTALL_RPATH "$ORIGIN/..")
+  install(TARGETS burnish RUNTIME_DEPENDENCY_SET bundled LIBRARY DESTINATION burnish)
+  install(TARGETS burnish_cli RUNTIME DESTINATION burnish/bin)
+  install(DIRECTORY include/burnish DESTINATION burnish/include)
+  # Every Linux has the other libraries that Burnish links.
+  install(RUNTIME_DEPENDENCY_SET bundled PRE_INCLUDE_REGEXES "^libfmt" "^libhwy"
+    PRE_EXCLUDE_REGEXES ".*" LIBRARY DESTINATION burnish)
+  file(GLOB notices /usr/share/doc/libfmt[0-9]*/copyright /usr/share/doc/libhwy[0-9]*/copyright)
+  foreach(notice IN LISTS notices)
+    cmake_path(GET notice PARENT_PATH package)
+    cmake_path(GET package FILENAME package)
+    file(REAL_PATH ${notice} notice)
+    install(FILES ${notice} DESTINATION burnish/licenses RENAME ${package}.txt)
+  endforeach()
+  return()
+endif()
+
+include(CMakePackageConfigHelpers)
+set_target_properties(burnish_cli PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+install(TARGETS burnish EXPORT burnish LIBRARY DESTINATION lib INCLUDES DESTINATION include)
+install(TARGETS burnish_cli RUNTIME DESTINATION bin)
+install(DIRECTORY include/burnish DESTINATION include)
+install(EXPORT burnish NAMESPACE burnish:: FILE burnishConfig.cmake DESTINATION lib/cmake/burnish)
+write_basic_package_version_file(burnishConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/burnishConfigVersion.cmake DESTINATION lib/cmake/burnish)

@@ -1,0 +1,1 @@
+"""Serving and offline batches. Only `cluster`, `deployments` and `stage` import Ray."""

@@ -1,0 +1,81 @@
+"""Starting or joining Ray, and sharing its cores and GPUs among replicas."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+
+from burnish import _core
+from burnish._errors import DeviceError, InputError
+from burnish._serve.source import Source, positive
+
+
+def start(address: str | None = None, **options: Any) -> None:
+    """Joins the cluster at `address`, or starts a Ray that only this machine can reach.
+
+    The local one listens on loopback, has no dashboard, sends no usage statistics and asks no
+    cloud for its metadata. `options` are those of `ray.init`.
+    """
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address is not None:
+        ray.init(address, **options)
+        return
+    # Despite its name, this is what keeps a node on loopback, on Linux too. Ray has read it already,
+    # and its child processes will.
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    # With the dashboard and the statistics off, this server's only job is to ask three clouds'
+    # metadata addresses which one it runs in, and no option stops that.
+    with mock.patch.object(Node, "start_api_server"):
+        ray.init("local", **{"include_dashboard": False, **options})
+
+
+def _totals() -> tuple[float, float]:
+    """The cores and the GPUs of the cluster, or of this machine if none is joined yet."""
+    if ray.is_initialized():
+        resources = ray.cluster_resources()
+        return resources.get("CPU", 0), resources.get("GPU", 0)
+    return len(os.sched_getaffinity(0)), len(_core.available_devices()) - 1
+
+
+def _cores_of_a_node() -> float:
+    if not ray.is_initialized():
+        return _totals()[0]
+    cores = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+    return min(filter(None, cores), default=1)
+
+
+def place(
+    model: str | os.PathLike[str],
+    replicas: int,
+    device: str,
+    threads: int | None,
+    plugins: Sequence[str | os.PathLike[str]],
+    options: Mapping[str, Any],
+) -> tuple[Source, dict[str, Any]]:
+    """Returns what each replica opens, and the resources that Ray holds for it."""
+    replicas = positive("replicas", replicas)
+    if device not in ("auto", "cpu", "cuda"):
+        raise InputError(f'the device is "{device}"; use auto, cpu or cuda, since Ray picks the GPU')
+    cores, gpus = _totals()
+    if device == "auto":
+        device = "cuda" if gpus else "cpu"
+    if device == "cuda" and not gpus:
+        raise DeviceError('Ray sees no GPU; check nvidia-smi, or use the device "cpu"')
+    if threads is None:
+        threads = 1 if device == "cuda" else max(1, int(min(cores // replicas, _cores_of_a_node())))
+    resources: dict[str, Any] = {"num_cpus": positive("threads", threads)}
+    if threads * replicas > cores or device == "cuda":
+        resources["num_cpus"] = 0  # They share the cores, and would otherwise wait for more.
+    if device == "cuda":
+        resources["num_gpus"] = math.floor(100 / math.ceil(replicas / gpus)) / 100
+    libraries = tuple(Path(library).absolute() for library in plugins)
+    return Source(Path(model).absolute(), device, threads, libraries, dict(options)), resources
