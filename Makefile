@@ -2,6 +2,9 @@
 
 JOBS ?= $(shell nproc)
 BIN := .venv/bin
+# The tests start many interpreters, and each would compile all of torch or Ray again.
+unexport PYTHONDONTWRITEBYTECODE
+export ORT_DISABLE_TELEMETRY := 1
 MODELS := pretrained or full_size
 CXX_FOLDERS := include src cli python examples tests/cpp
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.h' -o -name '*.cpp' -o -name '*.cuh')

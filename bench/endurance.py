@@ -6,6 +6,7 @@ It exits with 1 if a target is missed. Nothing else may use the GPU meanwhile.
 from __future__ import annotations
 
 import argparse
+import os
 import resource
 import signal
 import subprocess
@@ -14,6 +15,8 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnxruntime
@@ -30,7 +33,9 @@ WIDTH = 128
 
 def export_encoder(path: Path) -> None:
     torch.manual_seed(0)
-    layers = [nn.TransformerEncoderLayer(WIDTH, 4, 256 + 64 * i, batch_first=True) for i in range(2)]
+    layers = [
+        nn.TransformerEncoderLayer(WIDTH, 4, 256 + 64 * i, batch_first=True) for i in range(2)
+    ]
     sizes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
     example = (torch.randn(3, 7, WIDTH),)
     model = nn.Sequential(*layers).eval()
@@ -81,7 +86,16 @@ def judge_load(path: Path, device: str) -> bool:
 def judge_ctrl_c(model: Path, device: str, folder: Path, delays: list[float]) -> bool:
     script = f"import burnish; burnish.build({str(model)!r}, device={device!r}, progress=False)"
     commands = {
-        "the command": [COMMAND, "build", model, "--device", device, "-q", "-o", folder / "m.engine"],
+        "the command": [
+            COMMAND,
+            "build",
+            model,
+            "--device",
+            device,
+            "-q",
+            "-o",
+            folder / "m.engine",
+        ],
         "Python": [sys.executable, "-c", script],
     }
     passed = True
@@ -96,7 +110,7 @@ def judge_ctrl_c(model: Path, device: str, folder: Path, delays: list[float]) ->
                 waits.append(time.perf_counter() - start)
         passed &= verdict(
             bool(waits) and max(waits) < LONGEST_STOP,
-            f"Ctrl-C stopped {len(waits)} builds by {name}, in at most {max(waits, default=0):.2f} s",
+            f"Ctrl-C stopped {len(waits)} builds by {name} within {max(waits, default=0):.2f} s",
         )
     return passed
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "commands.h"
-#include "input_files.h"
 #include "engine_description.h"
+#include "input_files.h"
 #include "source.h"
 #include "targets.h"
 #include "words.h"

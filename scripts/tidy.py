@@ -1,4 +1,4 @@
-"""Runs clang-tidy on the project's C++, in the batches that the build compiles: tidy.py BUILD JOBS."""
+"""Runs clang-tidy on the batches that the build compiles: tidy.py BUILD JOBS."""
 
 import json
 import subprocess
@@ -15,7 +15,9 @@ FLAGS = ["--quiet", "--extra-arg=-Wno-unknown-warning-option", "--extra-arg=-fno
 def main(build: str, jobs: str) -> int:
     commands = json.loads(Path(build, "compile_commands.json").read_text())
     files = {command["file"] for command in commands} | {str(ROOT / name) for name in UNBUILT}
-    ours = sorted(name for name in files if name[-4:] in (".cpp", ".cxx") and "site-pack" not in name)
+    ours = sorted(
+        name for name in files if name[-4:] in (".cpp", ".cxx") and "site-pack" not in name
+    )
 
     def check(name: str) -> int:
         config = f"--config-file={ROOT / '.clang-tidy'}"

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 
 def _native_program() -> Path:
@@ -14,13 +15,13 @@ def _native_program() -> Path:
     return in_wheel if in_wheel.exists() else package.parents[3] / "bin" / "burnish"
 
 
-def main() -> int:
+def main() -> NoReturn:
     name, *words = sys.argv
     is_trtexec = Path(name).name == "trtexec"
     if words[:1] == ["serve"] and not is_trtexec:
         from burnish._serve import command
 
-        return command.main(words[1:])
+        sys.exit(command.main(words[1:]))
     # Python ignores these, and a program inherits that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -28,4 +29,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,6 +1,7 @@
 // What the FlatBuffers sections of engine.fbs share.
 #pragma once
 
+#include <cstring>
 #include <string>
 #include <vector>
 
@@ -24,7 +25,10 @@ auto encode_each(FlatBufferBuilder& out, const Items& items, const Encode& encod
 
 template <class T>
 std::vector<T> numbers(const flatbuffers::Vector<T>* stored) {
-  return {stored->begin(), stored->end()};
+  // The verifier lets 8-byte elements lie at any multiple of four.
+  std::vector<T> values(stored->size());
+  if (!values.empty()) std::memcpy(values.data(), stored->Data(), values.size() * sizeof(T));
+  return values;
 }
 
 inline std::vector<std::string> strings(

@@ -122,7 +122,7 @@ inline float soften(float* scores, float scale, const float* bias, int64_t count
     greatest = hn::Max(greatest, splat(scores[end]));
   }
   // A NaN that the maximum drops still reaches the sum.
-  greatest = hn::MaxOfLanes(kFloats, greatest);
+  greatest = splat(greatest_lane(greatest));
   Vector total = splat(0);
   int64_t i = 0;
   for (; i + 4 * kLanes <= end; i += 4 * kLanes) total = add_powers<4>(scores + i, greatest, total);

@@ -124,8 +124,8 @@ template <Fn kFn>
 HWY_INLINE float join_lanes(Vector v) {
   if (kFn == Fn::add) return hn::GetLane(hn::SumOfLanes(kFloats, v));
   if (!hn::AllFalse(kFloats, hn::IsNaN(v))) return NAN;
-  if (kFn == Fn::min) return hn::GetLane(hn::MinOfLanes(kFloats, v));
-  if (kFn == Fn::max) return hn::GetLane(hn::MaxOfLanes(kFloats, v));
+  if (kFn == Fn::min) return -greatest_lane(hn::Neg(v));
+  if (kFn == Fn::max) return greatest_lane(v);
   HWY_ALIGN float lanes[kLanes];
   hn::Store(v, kFloats, lanes);
   float product = 1;

@@ -8,6 +8,7 @@
 
 #include <hwy/highway.h>
 
+#include <cmath>
 #include <cstdint>
 
 #include "ir/scalar_function.h"
@@ -22,6 +23,12 @@ using Vector = hn::Vec<hn::ScalableTag<float>>;
 constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(kFloats));
 
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
+
+/// Highway's portable form starts from the least finite float, and so never gives -infinity.
+HWY_INLINE float greatest_lane(Vector v) {
+  if (hn::AllTrue(kFloats, hn::Eq(v, splat(-INFINITY)))) return -INFINITY;
+  return hn::GetLane(hn::MaxOfLanes(kFloats, v));
+}
 
 /// The coefficients start with that of the highest power.
 template <class... Rest>

@@ -403,8 +403,8 @@ std::string full_type(const Node& node) {
 
 Model read_model(const std::filesystem::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
-  Model model = with_location(
-      path.string(), [&] { return parse(file->bytes(), TensorReader(file, path)); });
+  Model model =
+      with_location(path.string(), [&] { return parse(file->bytes(), TensorReader(file, path)); });
   model.origin = path.string();
   model.path = path;
   model.files.push_back(file);

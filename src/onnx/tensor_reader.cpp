@@ -193,7 +193,9 @@ TensorData TensorReader::read(pbf_reader message) {
       case kExternalData: {
         std::array<std::string, 2> pair;
         for (pbf_reader entry = read_message(message); entry.next();) {
-          pair[entry.tag() == 1 ? 0 : 1] = read_bytes(entry);
+          // Reading a field may clear its tag.
+          std::string& part = pair[entry.tag() == 1 ? 0 : 1];
+          part = read_bytes(entry);
         }
         fields.external[pair[0]] = pair[1];
         break;

@@ -31,14 +31,17 @@ void expect_no_other_error(const std::string& reader, const std::string& intact,
   const readers::Reader& read = readers::all().at(reader);
   ASSERT_TRUE(read(intact));
   int refused = 0;
-  for_each_damage(intact, count,
-                  [&](const std::string& bytes) { EXPECT_NO_THROW(refused += read(bytes) ? 0 : 1); });
+  for_each_damage(intact, count, [&](const std::string& bytes) {
+    EXPECT_NO_THROW(refused += read(bytes) ? 0 : 1);
+  });
   EXPECT_GT(refused, 0);
 }
 
 TEST(DamagedFiles, AreReadOrRefused) {
-  const std::map<std::string, std::string> by_ending{{".onnx", "onnx"},  {".engine", "engine"},
-                                                     {".cache", "cache"}, {".npy", "tensor"},
+  const std::map<std::string, std::string> by_ending{{".onnx", "onnx"},
+                                                     {".engine", "engine"},
+                                                     {".cache", "cache"},
+                                                     {".npy", "tensor"},
                                                      {".npz", "tensor"}};
   std::set<std::string> tried;
   for (const auto& entry : fs::recursive_directory_iterator(BURNISH_TEST_DATA)) {

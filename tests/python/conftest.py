@@ -1,5 +1,8 @@
+import os
 from collections import Counter
 from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnx
 import pytest

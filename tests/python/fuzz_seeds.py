@@ -36,8 +36,8 @@ def in_memory(save, *arrays, **named):
 def seeds():
     small = [graphs.MLP, graphs.CONV, quantizable.DENSE]
     models = stored("*.onnx") + [model.SerializeToString() for model in small]
-    models = [model for model in models if len(model) <= LARGEST]
-    engines = [burnish.build(model, device="cpu", progress=False) for model in models]
+    sources = [*sorted(DATA.rglob("*.onnx")), *small]
+    engines = [burnish.build(model, device="cpu", optimization_level=0) for model in sources]
     engines += [burnish.build(quantizable.DENSE, device="cpu", quantize="int4-weights")]
     arrays = [graphs.normal(2, 3), np.arange(6, dtype=">i4").reshape(2, 3).T, np.ones(3, bool)]
     layers = {"Conv_0 + Relu_1": 1.5, trtexec_logs.reformat(8, "input", 0, "Gemm_2"): 0.25}

@@ -71,7 +71,9 @@ def test_contexts_share_the_callers_activation_memory(mlp, device):
             contexts[0].set_activation_memory(wrong)
     contexts[0].set_activation_memory(None)
     contexts[0].enqueue()
-    assert_matches({"y": contexts[0].output("y").cpu().numpy()}, {"y": reference(MLP, batches[0])["y"]})
+    assert_matches(
+        {"y": contexts[0].output("y").cpu().numpy()}, {"y": reference(MLP, batches[0])["y"]}
+    )
 
 
 def work_in_a_context_of_our_own():

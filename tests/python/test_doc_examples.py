@@ -84,10 +84,10 @@ def test_the_examples_run(run, page):
 
 def test_the_readme(run):
     module = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 2, 16), torch.nn.ReLU()).eval()
-    x = torch.from_numpy(X[:1])
+    module, x = module.requires_grad_(False), torch.from_numpy(X[:1])
     names = run("README.md", {"x": x, "module": module, "samples": [((x,), 0)] * 4})
     assert relative_error(names["outputs"]["y"], reference(IMAGES, {"x": X[:1]})["y"]) < 5e-3
-    assert relative_error(names["fast"](x), module(x).detach()) < 5e-2
+    assert relative_error(names["fast"](x), module(x)) < 5e-2
 
 
 def test_the_python_page(run):
@@ -185,7 +185,7 @@ def test_the_commands_run(page, checkout):
     for name in ("old.engine", "new.engine"):
         shutil.copy("model.engine", name)
     for version in ("8.6", "10.3"):
-        Path(f"trtexec-{version}.log").write_text(trtexec_logs.log(int(float(version)), 2.0))
+        Path(f"trtexec-{version}.log").write_text(trtexec_logs.log(version, 2.0))
     # The README's first commands are what has led here.
     run_shell(re.sub(r"(?m)^(make|source) .*", "", script_of(page, "sh")))
 
@@ -202,13 +202,12 @@ def test_the_cpp_fragments_run(checkout):
           {build}
           {{ const auto network = burnish::Network::from_onnx("model.onnx"); {calibrate} }}
           const auto weight = burnish::random_tensor(burnish::DType::float32, {{8, 32}});
-          {define}
-          burnish::build(network);
+          {{ {define} burnish::build(network); }}
           {load}
           const auto x = engine.allocate(8 * 3 * 224 * 224 * 4), y = engine.allocate(8 * 4 * 4);
           void *x_data = x.get(), *y_data = y.get(), *stream = nullptr;
           {enqueue}
-          return options.calibration.empty();
+          return context.output("y").shape != burnish::Shape{{8, 4}};
         }}""")
     Path("plugin.cpp").write_text(*blocks_of("plugins.md", "cpp"))
     run_shell("""g++ -std=c++17 -fsyntax-only -Iinclude plugin.cpp

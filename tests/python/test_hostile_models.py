@@ -107,7 +107,10 @@ def wide_constant():
 
 def sparse_constant():
     model = parse("(float[1] x) => (float[n] y) { y = Add(x, w) }")
-    values, indices = numpy_helper.from_array(normal(1), "w"), numpy_helper.from_array(np.array([0]))
+    values, indices = (
+        numpy_helper.from_array(normal(1), "w"),
+        numpy_helper.from_array(np.array([0])),
+    )
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [1 << 40]))
     return model
 

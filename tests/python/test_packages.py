@@ -11,6 +11,7 @@ import pytest
 
 from doc_pages import ROOT, blocks_of
 
+WITH_PIP, WITH_CMAKE = blocks_of("install.md", "sh")
 # It prints the device that it used.
 USE = f"""
 import burnish, numpy as np, subprocess, sys
@@ -90,8 +91,10 @@ def from_git(tmp_path_factory):
     """An environment that pip installed the commit in, and the wheel that it built to do so."""
     folder = tmp_path_factory.mktemp("from git")
     programs, commit = environment(folder / "env"), run("git", "-C", ROOT, "rev-parse", "HEAD")
-    source = f"git+file://{ROOT}@{commit.strip()}"
-    run(programs / "pip", "install", "--cache-dir", folder / "cache", source, cwd=folder)
+    source = f"burnish[cuda] @ git+file://{ROOT}@{commit.strip()}"
+    settings = {"PATH": f"{programs}:{os.environ['PATH']}", "PIP_CACHE_DIR": str(folder / "cache")}
+    settings = {k: v for k, v in os.environ.items() if k != "PIP_NO_CACHE_DIR"} | settings
+    run("bash", "-ec", WITH_PIP.replace(".[cuda]", source), cwd=folder, env=settings)
     [wheel] = (folder / "cache").rglob("burnish-*.whl")
     (ROOT / "build/dist").mkdir(exist_ok=True)
     return programs, Path(shutil.copy(wheel, ROOT / "build/dist"))
@@ -101,6 +104,8 @@ def from_git(tmp_path_factory):
 def test_pip_installs_from_git(from_git, scratch):
     programs, _ = from_git
     assert run(programs / "python", "-c", USE).startswith(("cpu", "cuda"))
+    found = [line for line in run(programs / "burnish", "doctor").splitlines() if ".so" in line]
+    assert sum(f"{programs.parent}/lib" in line and "/nvidia/" in line for line in found) == 4
     assert "pip install" in run(programs / "burnish", "serve", "a.engine", status=3)
 
 
@@ -109,21 +114,22 @@ def test_the_wheel_is_all_that_an_environment_needs(from_git, scratch):
     programs, wheel = environment(Path("env").resolve()), from_git[1]
     names = zipfile.ZipFile(wheel).namelist()
     assert {"burnish/py.typed", "burnish/_core.pyi", "burnish/bin/burnish"} <= set(names)
-    run(programs / "pip", "install", f"{wheel}[cuda]")
-    print(run(programs / "python", "-c", USE))
-    found = [line for line in run(programs / "burnish", "doctor").splitlines() if ".so" in line]
-    assert sum(f"{programs.parent}/lib" in line and "nvidia" in line for line in found) == 4
+    run(programs / "pip", "install", wheel)
+    assert run(programs / "python", "-c", USE).startswith(("cpu", "cuda"))
     Path("trtexec").symlink_to(programs / "burnish")
     assert "PASSED" in run("./trtexec", "--loadEngine=a.engine", "--duration=0")
     run(programs / "pip", "install", "--dry-run", f"{wheel}[ray]")
 
 
 @pytest.mark.packaging
-def test_the_install_pages_commands(scratch):
-    run("git", "clone", ROOT, ".")
-    programs = environment(Path("env").resolve())
-    path = f"{programs}:{os.environ['PATH']}"
-    for block in blocks_of("install.md", "sh"):
-        run("bash", "-ec", block, env=os.environ | {"PATH": path, "HOME": os.getcwd()})
-    run(programs / "python", "-c", USE)
-    assert "0.1" in run(".local/bin/burnish", "--version")
+def test_cmake_installs_a_library_that_another_project_links(scratch):
+    run("git", "clone", ROOT, "source")
+    home = Path.cwd()
+    run("bash", "-ec", WITH_CMAKE, cwd="source", env=os.environ | {"HOME": str(home)})
+    shutil.copytree("source/examples", "mine")
+    shutil.rmtree("source")
+    run("cmake", "-S", "mine", "-B", "build", f"-DCMAKE_PREFIX_PATH={home}/.local")
+    run("cmake", "--build", "build")
+    model = ROOT / "tests/data/stored.onnx"
+    assert "scores: 1x16x5 on" in run("build/build_and_run", model, "m.engine")
+    assert "scores" in run(".local/bin/burnish", "run", "m.engine")

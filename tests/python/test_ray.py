@@ -43,7 +43,9 @@ def test_the_docs_examples_and_a_server_that_joins(scratch, monkeypatch):
             {"rows": rows, **sentence(7)},
             lambda script: script.replace("8000", str(port)),
         )
-        assert_matches({"pooled": names["pooled"]}, {"pooled": reference(ENCODER, sentence(7))["pooled"]})
+        assert_matches(
+            {"pooled": names["pooled"]}, {"pooled": reference(ENCODER, sentence(7))["pooled"]}
+        )
         assert sorted(row["number"] for row in names["results"]) == list(range(len(rows)))
         for row in names["results"]:
             assert_row_is_right(row, inputs[row["number"]])

@@ -5,6 +5,7 @@ import gzip
 import http.client
 import json
 import os
+import re
 import signal
 import socket
 import threading
@@ -76,7 +77,8 @@ REFUSALS = [
     (body_with({"shape": [-1, -2]}), {}, 400, "has the shape"),
     (body_with({"shape": [1, 3]}), {}, 400, "has 2 values"),
     (body_with({"shape": [1, 3], "data": [1, 2, 3]}), {}, 400, "mask"),
-    (body_with({"shape": [1, 65], "data": [1] * 65}), {}, 400, "1x65"),
+    (body_with().replace(b"[1, 2], ", b"[0, 2], "), {}, 400, "has 2 values"),
+    (re.sub(rb'\[1, 2\], "data": [^}]*', b'[0, 2], "data": []', body_with()), {}, 400, "range"),
     (body_with({"data": [1, 2.5]}), {}, 400, "holds a float"),
     (body_with({"data": [1, [2]]}), {}, 400, "holds a list"),
     (body_with({"data": [1, 2**63]}), {}, 400, "does not fit int64"),

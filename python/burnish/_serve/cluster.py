@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import ipaddress
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -28,14 +30,24 @@ def start(address: str | None = None, **options: Any) -> None:
     if address is not None:
         ray.init(address, **options)
         return
-    # Despite its name, this is what keeps a node on loopback, on Linux too. Ray has read it already,
-    # and its child processes will.
+    # Despite its name, this keeps a node on loopback on Linux too. This process has read it
+    # already, and Ray's others will.
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
     # With the dashboard and the statistics off, this server's only job is to ask three clouds'
     # metadata addresses which one it runs in, and no option stops that.
     with mock.patch.object(Node, "start_api_server"):
         ray.init("local", **{"include_dashboard": False, **options})
+
+
+def keep_replica_on_loopback() -> None:
+    """After a replica's constructor, Serve opens a gRPC port on every interface, on any Ray."""
+    host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    if not ipaddress.ip_address(host).is_loopback:
+        return
+    replica: Any = importlib.import_module("ray.serve._private.replica")
+    listen, own = replica.add_port_to_grpc_server, f"[{host}]" if ":" in host else host
+    replica.add_port_to_grpc_server = lambda server, at: listen(server, at.replace("[::]", own))
 
 
 def _totals() -> tuple[float, float]:
@@ -49,7 +61,8 @@ def _totals() -> tuple[float, float]:
 def _cores_of_a_node() -> float:
     if not ray.is_initialized():
         return _totals()[0]
-    cores = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    cores = [node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]]
     return min(filter(None, cores), default=1)
 
 
@@ -64,7 +77,9 @@ def place(
     """Returns what each replica opens, and the resources that Ray holds for it."""
     replicas = positive("replicas", replicas)
     if device not in ("auto", "cpu", "cuda"):
-        raise InputError(f'the device is "{device}"; use auto, cpu or cuda, since Ray picks the GPU')
+        raise InputError(
+            f'the device is "{device}"; use auto, cpu or cuda, since Ray picks the GPU'
+        )
     cores, gpus = _totals()
     if device == "auto":
         device = "cuda" if gpus else "cpu"

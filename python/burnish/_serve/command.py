@@ -35,7 +35,9 @@ def _pad(text: str) -> tuple[str, float]:
 def _range(text: str) -> tuple[str, Any]:
     match = re.fullmatch(r"(.+)=(\d+(?:x\d+)*(?:(?::\d+(?:x\d+)*){2})?)", text)
     if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=MIN:OPT:MAX, as in x=1x8:4x64:8x128")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NAME=MIN:OPT:MAX, as in x=1x8:4x64:8x128"
+        )
     shapes = tuple(tuple(map(int, shape.split("x"))) for shape in match[2].split(":"))
     return match[1], shapes if len(shapes) == 3 else shapes[0]
 
@@ -71,7 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--threads", type=_positive, help="CPU threads of a replica (its share of the cores)")
     add("--max-batch", type=_positive, default=32, help="rows in one run (%(default)s)")
-    add("--batch-wait-ms", type=float, default=0, help="how long an idle replica waits for more (0)")
+    add(
+        "--batch-wait-ms", type=float, default=0, help="how long an idle replica waits for more (0)"
+    )
     add("--pad", type=_pad, action="append", metavar="NAME=VALUE", help="what to pad an input with")
     add("--max-queue", type=_positive, default=256, help="requests that a gateway holds (256)")
     add("--max-request-bytes", type=_bytes, default=64 << 20, metavar="SIZE", help="(64MiB)")
@@ -117,6 +121,7 @@ def _serve(args: argparse.Namespace, folder: Path) -> None:
     options, model = _engine_options(args), args.model
     if args.address is None:
         _require_free_port(args.host, args.port)
+        Source(model).require_file()
     import burnish.ray  # noqa: I001 - It says what to install.
     import ray
     from ray import serve

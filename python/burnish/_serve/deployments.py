@@ -22,7 +22,7 @@ from burnish._errors import Error, InputError
 from burnish._records import TensorInfo
 from burnish._serve import protocol
 from burnish._serve.batching import Arrays, Batcher
-from burnish._serve.cluster import place
+from burnish._serve.cluster import keep_replica_on_loopback, place
 from burnish._serve.protocol import RefusalError
 from burnish._serve.source import Source, positive
 from burnish._serve.worker import Worker
@@ -43,6 +43,7 @@ class Replica:
     def __init__(
         self, source: Source, max_batch: int, wait_seconds: float, pad: Mapping[str, float]
     ) -> None:
+        keep_replica_on_loopback()
         engine = source.open()
         self._ports = engine.inputs, engine.outputs
         protocol.describe([*engine.inputs, *engine.outputs])
@@ -69,6 +70,7 @@ class Replica:
 
 class Gateway:
     def __init__(self, replicas: Any, name: str, max_queue: int, max_request_bytes: int) -> None:
+        keep_replica_on_loopback()
         self._replicas, self._name = replicas, name
         self._max_queue, self._max_request_bytes = max_queue, max_request_bytes
         self._admitted = 0
@@ -93,7 +95,9 @@ class Gateway:
                 raise RefusalError(404, f'the only model is "{self._name}", in version {_VERSION}')
             path = action or "/model"
         elif path not in ("/v2", "/v2/health/live", "/v2/health/ready"):
-            raise RefusalError(404, f"there is no such route; post to /v2/models/{self._name}/infer")
+            raise RefusalError(
+                404, f"there is no such route; post to /v2/models/{self._name}/infer"
+            )
         method = "POST" if path == "/infer" else "GET"
         if request.method != method:
             raise RefusalError(405, f"this route takes {method}")

@@ -42,7 +42,8 @@ def _malformed(cause: str) -> RefusalError:
 
 def too_large(limit: int) -> RefusalError:
     return RefusalError(
-        413, f"the request is over the limit of {limit} bytes; send less, or raise max_request_bytes"
+        413,
+        f"the request is over the limit of {limit} bytes; send less, or raise the limit",
     )
 
 
@@ -102,7 +103,8 @@ def _entries(
 def _from_json(data: list[Any], dtype: np.dtype[Any], where: str) -> np.ndarray[Any, Any]:
     while data and all(type(item) is list for item in data):
         data = [value for row in data for value in row]
-    allowed = {"b": {bool}, "i": {int}, "u": {int}}.get(dtype.kind, {int, float})
+    exact_types: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}}
+    allowed = exact_types.get(dtype.kind, {int, float})
     if wrong := set(map(type, data)) - allowed:
         raise _malformed(f'{where} is {dtype}, but its "data" holds a {wrong.pop().__name__}')
     try:
@@ -154,7 +156,10 @@ class Query:
 
 
 def parse_query(
-    body: bytes, json_length: str | None, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
+    body: bytes,
+    json_length: str | None,
+    inputs: Sequence[TensorInfo],
+    outputs: Sequence[TensorInfo],
 ) -> Query:
     length = len(body)
     if json_length is not None:

@@ -43,12 +43,15 @@ class Source:
     plugins: tuple[Path, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
 
-    def open(self) -> Engine:
+    def require_file(self) -> None:
         if not self.path.exists():
             raise InputError(
                 f"{self.path}: there is no such file on {os.uname().nodename}; check the path, "
                 "which on a cluster every node must be able to read"
             )
+
+    def open(self) -> Engine:
+        self.require_file()
         for library in self.plugins:
             load_plugin(library)
         options = {"progress": False, **self.options}

@@ -49,6 +49,7 @@ class RuntimeModel:
     """The original on ONNX Runtime, called like an `EngineModel`."""
 
     def __init__(self, path: pathlib.Path, device: str, threads: int = 0) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime  # type: ignore[import-untyped]
 
         options = onnxruntime.SessionOptions()

@@ -4,9 +4,12 @@ The folder holds inputs.npz, and outputs.pb: a ModelProto with nothing but furth
 protobuf merges into the model when it is appended. The results go into results.npz.
 """
 
+import os
 import sys
 import zipfile
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnxruntime
