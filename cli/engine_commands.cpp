@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <fstream>
 #include <set>
 
 #include "commands.h"
@@ -53,10 +54,20 @@ Built build_source(const Arguments& arguments) {
   return {search.engine, search};
 }
 
+bool is_cache_or_absent(const fs::path& path) {
+  constexpr std::string_view kMagic = "BURNISH\x02";
+  std::error_code ignored;
+  if (!fs::is_regular_file(path, ignored)) return !fs::exists(path, ignored);
+  std::string head(kMagic.size(), '\0');
+  std::ifstream(path, std::ios::binary).read(head.data(), std::ssize(head));
+  return head == kMagic || fs::is_empty(path, ignored);
+}
+
 /// Without a timing cache of the user's, one beside the engine lasts until a build is not stopped.
 Built build_resumably(Arguments arguments) {
-  const bool is_ours = arguments.timing_cache.empty();
-  if (is_ours) arguments.timing_cache = arguments.engine_path + ".resume";
+  const std::string beside = arguments.engine_path + ".resume";
+  const bool is_ours = arguments.timing_cache.empty() && is_cache_or_absent(beside);
+  if (is_ours) arguments.timing_cache = beside;
   const auto discard = [&] {
     std::error_code ignored;
     if (is_ours) fs::remove(arguments.timing_cache, ignored);

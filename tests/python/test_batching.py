@@ -87,6 +87,13 @@ def test_a_bad_pad_is_named(pad, cause):
         batcher_of(ENCODER, pad=pad)
 
 
+def test_a_request_whose_answer_fits_no_memory_gets_an_error():
+    text = "(float[n] x) => (float[n,n] y) { column = Unsqueeze(x, last) y = Mul(column, x) }"
+    batcher = batcher_of(parse(text, last=np.array([1])))
+    batcher.run([request := batcher.admit({"x": np.zeros(1 << 23, np.float32)})])
+    assert isinstance(request.answer, burnish.OutOfMemoryError)
+
+
 def test_a_bad_or_abandoned_request_does_not_hold_up_the_others():
     async def main():
         worker = Worker(batcher_of(ENCODER, pad=PAD), 0.01)

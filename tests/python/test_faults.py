@@ -56,6 +56,13 @@ def test_the_command_goes_on_from_where_it_was_stopped(number):
     assert sorted(os.listdir()) == ["m.engine", "m.onnx"]
 
 
+def test_another_file_with_the_name_for_resuming_is_left_alone():
+    onnx.save(MLP, "m.onnx")
+    Path("m.engine.resume").write_text("my notes")
+    call("build m.onnx -o m.engine --device cpu")
+    assert Path("m.engine.resume").read_text() == "my notes"
+
+
 def test_ctrl_c_in_python_keeps_what_was_tuned():
     onnx.save(LONG, "m.onnx")
     script = (

@@ -162,12 +162,14 @@ class Batcher:
             try:
                 if self._run_together(batch):
                     return
-            except (InputError, OutOfMemoryError) as error:
+            except (InputError, OutOfMemoryError, MemoryError) as error:
                 _logger.info("a batch failed, so its requests run one at a time: %s", error)
         for request in batch:
             request.batch_rows = request.rows
             try:
                 request.answer = self.engine.run(request.inputs)
+            except MemoryError as error:
+                request.answer = OutOfMemoryError(f"{error}; use smaller inputs")
             except Error as error:
                 if isinstance(error, DeviceError) and not isinstance(error, OutOfMemoryError):
                     raise
