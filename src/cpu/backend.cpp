@@ -42,29 +42,38 @@ class Stopwatch final : public backend::Stopwatch {
   std::deque<Clock::time_point> marks_;
 };
 
+/// A buffer for each thread of a pool. They belong to the calling thread, since a set for each of a
+/// context's shapes would take hundreds of megabytes and scatter the heap.
+std::span<const std::shared_ptr<void>> scratches(size_t threads, size_t bytes) {
+  thread_local std::vector<std::shared_ptr<void>> buffers;
+  thread_local size_t size = 0;
+  if (bytes > size) buffers.clear();
+  if (buffers.empty()) size = bytes;
+  while (buffers.size() < threads) buffers.push_back(allocate_host(size));
+  return buffers;
+}
+
 class Executable final : public backend::Executable {
  public:
   Executable(std::span<const backend::Call> calls, const Sizes& sizes,
              std::shared_ptr<ThreadPool> pool, bool timed = false)
       : pool_(std::move(pool)), timed_(timed) {
-    size_t scratch_bytes = 0;
     for (const backend::Call& call : calls) {
       steps_.push_back(
           {call, static_cast<const Routine*>(call.routine)->bind(sizes, pool_->size())});
-      scratch_bytes = std::max(scratch_bytes, steps_.back().job.scratch_bytes);
+      scratch_bytes_ = std::max(scratch_bytes_, steps_.back().job.scratch_bytes);
     }
-    for (int thread = 0; thread < pool_->size(); ++thread)
-      scratches_.push_back(allocate_host(scratch_bytes));
   }
 
   void run(std::span<void* const> ports, backend::Stream /*stream*/) override {
+    const auto buffers = scratches(pool_->size(), scratch_bytes_);
     for (auto& [call, job] : steps_) {
       for (size_t slot = 0; slot < call.ports.size(); ++slot) {
         if (call.ports[slot] >= 0) call.pointers[slot] = ports[call.ports[slot]];
       }
       const backend::NamedRange range(call.layer);
       const Clock::time_point start = timed_ ? Clock::now() : Clock::time_point();
-      job.run({call.pointers, static_cast<std::byte*>(call.workspace), pool_.get(), scratches_});
+      job.run({call.pointers, static_cast<std::byte*>(call.workspace), pool_.get(), buffers});
       if (timed_) times_.push_back(milliseconds(Clock::now() - start));
     }
   }
@@ -81,7 +90,7 @@ class Executable final : public backend::Executable {
   bool timed_;
   std::vector<double> times_;
   std::vector<Step> steps_;
-  std::vector<std::shared_ptr<void>> scratches_;
+  size_t scratch_bytes_ = 0;
 };
 
 /// In a whole network, a layer mostly finds its weights gone from the caches.

@@ -24,8 +24,8 @@ for name in "ab":
     scores = engine.run(dict(np.load(data + "/stored_inputs.npz")))["scores"]
     np.testing.assert_allclose(scores, np.load(data + "/stored_scores.npy"), atol=1e-4)
 assert burnish.__file__.startswith(sys.prefix)
-maps = open("/proc/self/maps").read().split()
-assert all(x.startswith(sys.prefix) for x in maps if any(y in x for y in ("libfmt", "libhwy")))
+maps = open("/proc/self/maps").readlines()
+assert all(sys.prefix in line for line in maps if "libfmt" in line or "libhwy" in line)
 print(engine.device)
 """
 
@@ -91,11 +91,13 @@ def from_git(tmp_path_factory):
     """An environment that pip installed the commit in, and the wheel that it built to do so."""
     folder = tmp_path_factory.mktemp("from git")
     programs, commit = environment(folder / "env"), run("git", "-C", ROOT, "rev-parse", "HEAD")
-    source = f"burnish[cuda] @ git+file://{ROOT}@{commit.strip()}"
+    source = f"git+file://{ROOT}@{commit.strip()}"
     settings = {"PATH": f"{programs}:{os.environ['PATH']}", "PIP_CACHE_DIR": str(folder / "cache")}
     settings = {k: v for k, v in os.environ.items() if k != "PIP_NO_CACHE_DIR"} | settings
-    run("bash", "-ec", WITH_PIP.replace(".[cuda]", source), cwd=folder, env=settings)
+    run(programs / "pip", "install", source, cwd=folder, env=settings)
     [wheel] = (folder / "cache").rglob("burnish-*.whl")
+    # The page's command, without a second build.
+    run("bash", "-ec", WITH_PIP.replace(".[", f"{wheel}["), cwd=folder, env=settings)
     (ROOT / "build/dist").mkdir(exist_ok=True)
     return programs, Path(shutil.copy(wheel, ROOT / "build/dist"))
 
