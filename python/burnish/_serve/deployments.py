@@ -209,7 +209,7 @@ def application(
         num_replicas=replicas,
         ray_actor_options=resources,
         # Waiting requests are worth most in a replica, which picks those of like sizes.
-        max_ongoing_requests=4 * positive("max_batch", max_batch),
+        max_ongoing_requests=4 * max(positive("max_batch", max_batch), 32),
         health_check_period_s=2,
         max_constructor_retry_count=2,
         logging_config=quiet,
