@@ -37,7 +37,9 @@ def timed(model, device="cpu", **options):
 def stop_while_tuning(command, number):
     """Sends the signal once a layer has been decided, and returns the status and the log."""
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if "chosen, " in line)
+        # Python may raise while it logs a choice, and so before that one is kept.
+        for _ in range(2):
+            next(line for line in process.stderr if "chosen, " in line)
         process.send_signal(number)
         log = process.stderr.read()
     return process.returncode, log

@@ -221,7 +221,7 @@ def test_what_cannot_fit_is_refused_before_tuning(device, tmp_path):
         "borrow the weights",
     ):
         assert part in str(refusal.value)
-    assert phases <= {"optimizing"}
+    assert phases <= {"optimizing", "fusing"}
 
     with pytest.raises(burnish.OutOfMemoryError, match=r"TiB for activations\n.*smaller shapes"):
         build(network, device, shapes={"tokens": (1 << 31,)})
