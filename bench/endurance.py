@@ -102,7 +102,9 @@ def judge_ctrl_c(model: Path, device: str, folder: Path, delays: list[float]) ->
     for name, command in commands.items():
         waits = []
         for delay in delays:
-            with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            with subprocess.Popen(
+                command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            ) as process:
                 time.sleep(delay)
                 process.send_signal(signal.SIGINT)
                 start = time.perf_counter()
