@@ -84,7 +84,10 @@ struct CodeLoop {
     BURNISH_EACH(r, kRows, v, kVectors) sums[r][v] = hn::Zero(kIntegers);
     for (int64_t tap = 0; tap < strip.taps; ++tap) {
       const float* a[kRows];
-      for (int r = 0; r < kRows; ++r) a[r] = strip.a[tap * strip.tap_stride + r] + strip.offset;
+      if (!find_rows(strip, tap, a)) {
+        b += (depth + (strip.corrects ? 1 : 0)) * kWidth;
+        continue;
+      }
       for (int64_t k = 0; k < depth; k += Method::kWords, b += Method::kWords * kWidth) {
         __builtin_prefetch(prefetch, 0, 2);
         prefetch += prefetch_step;

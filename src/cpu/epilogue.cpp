@@ -140,6 +140,10 @@ Epilogue::Epilogue(const kernel::Problem& problem, bool joins_groups, const Simd
         std::ranges::count(body, Kind::store, &Instr::kind) == 1) {
       places_[kTarget] = place_of(rest, reader, stored).value_or(Place<Dim>());
       tail_.codes_type = stored;
+      // Saturating does a ReLU's work.
+      if (is_direct() && stored == DType::uint8 && tail_.activation == Activation::none &&
+          tail_.low <= 0 && tail_.high >= std::numeric_limits<std::uint8_t>::max())
+        tail_.clamps = false;
     }
   }
   rest_ = compile(rest, {outer[kRowCell], outer[kColumnCell]}, simd);

@@ -18,6 +18,7 @@ class LeftOperand {
 
   /// The product as the loops see it, whose `a` is in floats or words.
   const kernel::Product& seen() const { return seen_; }
+  bool joins() const { return joins_; }
   size_t workspace(const Sizes& sizes) const;
 
   /// The copying at one shape.

@@ -48,6 +48,14 @@ HWY_INLINE void prefetch_ending(const Strip& strip) {
   __builtin_prefetch(addend + r * tail->addend_stride + v * kLine);
 }
 
+/// Finds where a tap's rows start. It is false if all are in the padding.
+template <int kRows>
+HWY_INLINE bool find_rows(const Strip& strip, int64_t tap, const float* (&a)[kRows]) {
+  const float* const* rows = strip.a + tap * strip.tap_stride;
+  BURNISH_FOR(r, kRows) a[r] = rows[r] + strip.offset;
+  return rows[0] != strip.zeros || std::count(rows, rows + kRows, strip.zeros) < kRows;
+}
+
 /// For panels whose elements are T.
 template <class T>
 struct FloatLoop {
@@ -63,7 +71,10 @@ struct FloatLoop {
     BURNISH_EACH(r, kRows, v, kVectors) sums[r][v] = hn::Zero(kFloats);
     for (int64_t tap = 0; tap < strip.taps; ++tap) {
       const float* a[kRows];
-      for (int r = 0; r < kRows; ++r) a[r] = strip.a[tap * strip.tap_stride + r] + strip.offset;
+      if (!find_rows(strip, tap, a)) {
+        b += depth * kVectors * kLanes;
+        continue;
+      }
 #pragma GCC unroll 2
       for (int64_t k = 0; k < depth; ++k, b += kVectors * kLanes, prefetch += prefetch_step) {
         __builtin_prefetch(prefetch, 0, 2);

@@ -256,6 +256,7 @@ class ProductJob {
                 .offset = slab.offset,
                 .taps = slab.taps,
                 .depth = slab.depth,
+                .zeros = zeros_.data(),
                 .corrects = slab.corrects};
     // The next weights follow these in memory, and the strips share the work of fetching them.
     strip.prefetch = weights + steps * stride * element_bytes_;

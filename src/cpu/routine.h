@@ -112,6 +112,9 @@ std::shared_ptr<const Routine> product_routine(const kernel::Problem& problem,
 bool has_winograd_routine(const kernel::Problem& problem, int64_t side, const Simd& simd);
 std::shared_ptr<const Routine> winograd_routine(const kernel::Problem& problem, int64_t side,
                                                 const Blocking& blocking, const Simd& simd);
+bool has_winograd_stem_routine(const kernel::Problem& problem, const Simd& simd);
+std::shared_ptr<const Routine> winograd_stem_routine(const kernel::Problem& problem,
+                                                     const Blocking& blocking, const Simd& simd);
 std::shared_ptr<const Routine> coded_weights_routine(const kernel::Problem& problem,
                                                      const Simd& simd);
 bool has_dots_routine(const kernel::Problem& problem, const Simd& simd);

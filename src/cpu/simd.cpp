@@ -303,6 +303,7 @@ std::vector<Simd> make_functions() {
        .winograd2 = {winograd_input<Vector, 4>, winograd_output<Vector, 4>},
        .winograd4 = {winograd_input<Vector, 6>, winograd_output<Vector, 6>},
        .winograd2_codes = {winograd_input<Pairs, 4>, winograd_output<Integers, 4>},
+       .winograd_band = winograd_band,
        .slide = slide,
        .finish = finish,
        .cube = map<Fn::neg, cube>,

@@ -70,6 +70,8 @@ struct Strip {
   int64_t offset = 0;
   int64_t taps = 1;
   int64_t depth = 0;
+  /// What `a` holds for the padding. A tap that has nothing else is passed over.
+  const float* zeros = nullptr;
   /// Of codes: whether a word of correction follows each tap's depth, in `a` and in `b`.
   bool corrects = false;
   /// Dense, and aligned to a vector.
@@ -195,6 +197,9 @@ struct Simd {
   /// F(2 × 2, 3 × 3) from words of two codes, and from int32 sums that are 4 times too large. It is
   /// null where codes are not in pairs.
   Transforms winograd2_codes;
+  /// The output transform of F(4, 4), in place: from seven rows of `count` sums, which are whole
+  /// vectors, to four.
+  void (*winograd_band)(float* sums, int64_t count);
   void (*slide)(const Slide& slide);
   /// Copies sums through a tail.
   void (*finish)(const Plane& sums, const Ending& ending, const Rows& result);

@@ -103,6 +103,10 @@ std::vector<std::string> list_tactics(const kernel::Problem& problem, const Size
       if (level < 2 || count_tiles(*product, side, sizes) <= tiles) break;
     }
   }
+  if (has_winograd_stem_routine(problem, simd)) {
+    if (level == 0) return {"cpu.winograd_stem"};
+    tactics.emplace_back("cpu.winograd_stem");
+  }
   if (level < 2) return tactics;
   for (int fewer = threads / 2; fewer >= 1 && (work < threads * kThreadWork || everything);
        fewer /= 4)
@@ -126,6 +130,8 @@ std::shared_ptr<const Routine> make_routine(const kernel::Problem& problem, cons
       if (family == "cpu.panels") return product_routine(problem, *blocking, simd);
       if (family == "cpu.depthwise" && has_depthwise_routine(problem, simd))
         return depthwise_routine(problem, *blocking, simd);
+      if (family == "cpu.winograd_stem" && has_winograd_stem_routine(problem, simd))
+        return winograd_stem_routine(problem, *blocking, simd);
       for (const int64_t side : {2, 4}) {
         if (family == fmt::format("cpu.winograd{}", side) &&
             has_winograd_routine(problem, side, simd))

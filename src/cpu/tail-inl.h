@@ -6,6 +6,8 @@
 #define BURNISH_CPU_TAIL_INL_H
 #endif
 
+#include <type_traits>
+
 #include "cpu/activations-inl.h"
 #include "cpu/simd.h"
 
@@ -15,12 +17,44 @@ namespace burnish::cpu::HWY_NAMESPACE {
 constexpr hn::ScalableTag<std::int32_t> kIntegers;
 using Integers = hn::Vec<decltype(kIntegers)>;
 
+/// The nearest integers, which give the right codes when they are narrowed with saturation.
+template <class Code>
+HWY_INLINE Integers round_for(Vector x) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  // The conversion gives the least integer for a NaN, and for all that is out of its range.
+  if constexpr (std::is_signed_v<Code>) x = hn::IfThenZeroElse(hn::IsNaN(x), x);
+  x = hn::Min(splat(256), x);
+#if HWY_TARGET == HWY_AVX3
+  return {_mm512_cvtps_epi32(x.raw)};
+#else
+  return {_mm256_cvtps_epi32(x.raw)};
+#endif
+#else
+  x = hn::Min(hn::Max(hn::IfThenZeroElse(hn::IsNaN(x), x), splat(-256)), splat(256));
+  return hn::ConvertTo(kIntegers, hn::Round(x));
+#endif
+}
+
 template <class Code>
 HWY_INLINE void store_codes(Vector x, Code* codes) {
   constexpr hn::Rebind<Code, decltype(kIntegers)> kCodes;
-  const Vector held =
-      hn::Min(hn::Max(hn::IfThenZeroElse(hn::IsNaN(x), x), splat(-256)), splat(256));
-  hn::StoreU(hn::DemoteTo(kCodes, hn::ConvertTo(kIntegers, hn::Round(held))), kCodes, codes);
+  hn::StoreU(hn::DemoteTo(kCodes, round_for<Code>(x)), kCodes, codes);
+}
+
+template <class Code, int kVectors>
+HWY_INLINE void store_codes(const Vector (&x)[kVectors], Code* codes) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (kVectors == 4) {
+    const __m512i first = _mm512_packs_epi32(round_for<Code>(x[0]).raw, round_for<Code>(x[1]).raw);
+    const __m512i last = _mm512_packs_epi32(round_for<Code>(x[2]).raw, round_for<Code>(x[3]).raw);
+    const __m512i bytes =
+        std::is_signed_v<Code> ? _mm512_packs_epi16(first, last) : _mm512_packus_epi16(first, last);
+    // Packing works within each quarter of a vector.
+    const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    return _mm512_storeu_si512(codes, _mm512_permutexvar_epi32(order, bytes));
+  }
+#endif
+  BURNISH_FOR(v, kVectors) store_codes(x[v], codes + v * kLanes);
 }
 
 template <class Code, int kRows, int kVectors>
@@ -80,7 +114,7 @@ template <class Code, int kRows, int kVectors>
 HWY_INLINE void store_as(Vector (&sums)[kRows][kVectors], const Ending& ending) {
   const int64_t down = ending.tail->codes_stride;
   Code* codes = static_cast<Code*>(ending.tail->codes) + ending.row * down + ending.column;
-  BURNISH_EACH(r, kRows, v, kVectors) store_codes(sums[r][v], codes + r * down + v * kLanes);
+  BURNISH_FOR(r, kRows) store_codes(sums[r], codes + r * down);
 }
 
 /// Stores the sums at `result`, after their tail if they have one.

@@ -111,6 +111,20 @@ void winograd_output(const Plane& points, const Rows& lines) {
   }
 }
 
+/// It has the points of F(4, 3), and 1/2 before infinity.
+inline void winograd_band(float* sums, int64_t count) {
+  for (float* column = sums; column < sums + count; column += kLanes) {
+    Vector m[6];
+    BURNISH_FOR(i, 6) m[i] = hn::LoadU(kFloats, column + (i < 5 ? i : 6) * count);
+    const Vector half = hn::LoadU(kFloats, column + 5 * count);
+    transform_output(m);
+    BURNISH_FOR(i, 4) {
+      const Vector power = splat(1.0F / static_cast<float>(1 << i));
+      hn::StoreU(hn::MulAdd(half, power, m[i]), kFloats, column + i * count);
+    }
+  }
+}
+
 }  // namespace burnish::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

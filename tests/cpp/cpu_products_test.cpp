@@ -1,6 +1,7 @@
 // Every tactic of the CPU's products, on every instruction set, against the reference evaluator.
 #include <gmock/gmock.h>
 
+#include <array>
 #include <set>
 
 #include "backend_suite.h"
@@ -117,6 +118,55 @@ TEST(CpuProducts, ShallowWindowsJoinTheirLastAxis) {
   for (const char* window : {"size=[7,7] step=[2,2] dilation=[1,1] before=[3,3] after=[3,3]",
                              "size=[7,7] step=[7,9] dilation=[2,1] before=[0,8] after=[0,0]"}) {
     check_every_tactic(conv("f32[2,3,h,w]", 16, "3,7,7", window), {{"h", 15}, {"w", 22}});
+  }
+}
+
+TEST(CpuProducts, WinogradStemsAtEveryRemainderOfABand) {
+  const std::string usual = "size=[7,7] step=[2,2] dilation=[1,1] before=[3,3] after=[3,3]";
+  for (const auto& [height, width] : {std::pair{1, 1}, {4, 9}, {13, 3}, {16, 55}, {17, 12}}) {
+    EXPECT_THAT(check_every_tactic(conv("f32[n,3,h,w]", 70, "3,7,7", usual),
+                                   {{"n", 2}, {"h", height}, {"w", width}}),
+                Contains("cpu.winograd_stem"));
+  }
+  for (const std::string& text :
+       {conv("f16[1,3,20,20]", 64, "3,7,7", usual, "r = relu s\n" + kChannelsLast),
+        conv("f32[1,1,19,8]", 16, "1,6,2",
+             "size=[6,2] step=[2,1] dilation=[1,1] before=[0,1] after=[5,0]"),
+        conv("f32[1,15,9,14]", 8, "15,8,5",
+             "size=[8,5] step=[2,3] dilation=[1,1] before=[21,0] after=[18,2]")}) {
+    EXPECT_THAT(check_every_tactic(text), Contains("cpu.winograd_stem"));
+  }
+}
+
+TEST(CpuProducts, TapsThatLieWhollyInThePadding) {
+  const std::string wide = "size=[3,3] step=[1,1] dilation=[1,1] before=[4,9] after=[3,8]";
+  check_every_tactic(conv("f32[2,24,3,4]", 64, "24,3,3", wide));
+  for (const int zero : {0, -128})
+    check_every_tactic(coded_conv("i8", "2,36,3,4", {64, 36, 3, 3}, wide, zero));
+}
+
+TEST(CpuProducts, TailsSaturateAnyFloatIntoCodes) {
+  for (const char* codes : {"i8", "u8"}) {
+    for (const char* map : {"relu s", "max s low", "min s low"}) {
+      const ir::Graph graph =
+          ir::parse_graph(fmt::format(R"(
+            x = input f32[7,1]
+            r = input f32[7,80]
+            w = constant f32[1,80] values=[1]
+            low = constant f32[1,1] values=[3]
+            p = matmul x w
+            s = add p r
+            y = {}
+            {}return z_codes)",
+                                      map, through_codes("z", "y", 2, codes, 1)));
+      const std::vector<Tensor> inputs = random_inputs(graph, {});
+      const std::array<float, 13> values{NAN,  INFINITY, -INFINITY, 3e9,   -3e9,   7e4,  -7e4,
+                                         0.5F, 1.5F,     -2.5F,     127.5, -128.5, 255.5};
+      std::fill_n(inputs[0].data<float>(), inputs[0].size(), 0.0F);
+      for (int64_t i = 0; i < inputs[1].size(); ++i)
+        inputs[1].data<float>()[i] = values[i % values.size()];
+      check_every_tactic(graph, inputs);
+    }
   }
 }
 
