@@ -49,7 +49,6 @@ class Row:
     error: float
     share_of_peak: float
     our_memory: float
-    borrowing_memory: float
     their_memory: float
     build_seconds: float
 
@@ -57,8 +56,7 @@ class Row:
         return (
             f"| {self.name} | {self.threads} | {self.theirs:.1f} | {self.ours:.1f} "
             f"| {self.theirs / self.ours:.2f} | {self.share_of_peak:.2f} | {self.error:.1e} "
-            f"| {self.their_memory:.0f} | {self.our_memory:.0f} | {self.borrowing_memory:.0f} "
-            f"| {self.build_seconds:.1f} |"
+            f"| {self.their_memory:.0f} | {self.our_memory:.0f} | {self.build_seconds:.1f} |"
         )
 
 
@@ -109,7 +107,6 @@ def footprint(runtime: str, path: Path, threads: int) -> list[float]:
 def measure(name: str, folder: Path, threads: int, turns: int) -> Row:
     path, inputs = cpu_models.export(name, folder)
     our_memory, build_seconds = footprint("burnish", path, threads)
-    borrowing_memory, _ = footprint("borrow", path, threads)
     their_memory, _ = footprint("onnxruntime", path, threads)
     work, peak = work_and_peak(path, threads)
     engine = burnish.build(path, device="cpu", threads=threads, progress=False)
@@ -117,8 +114,7 @@ def measure(name: str, folder: Path, threads: int, turns: int) -> Row:
     ours, theirs = median_milliseconds(runs, turns)
     share = work / (ours / 1e3) / peak
     error = error_of(*runs)
-    memory = our_memory, borrowing_memory, their_memory
-    return Row(name, threads, ours, theirs, error, share, *memory, build_seconds)
+    return Row(name, threads, ours, theirs, error, share, our_memory, their_memory, build_seconds)
 
 
 def judge(rows: list[Row]) -> bool:
@@ -133,13 +129,8 @@ def judge(rows: list[Row]) -> bool:
             f"{len(gains)} models on {threads} thread(s): the geometric mean is {mean:.2f} "
             f"(at least {LEAST_MEAN}), and the least {min(gains):.2f} (at least {LEAST_ROW})",
         )
-    memory = max(row.borrowing_memory / row.their_memory for row in rows)
-    copying = max(row.our_memory / row.their_memory for row in rows)
-    passed &= verdict(
-        memory <= 1,
-        f"peak memory is at most {memory:.2f} of the peer's when both read tables from the model's "
-        f"file, and {copying:.2f} when we copy them",
-    )
+    memory = max(row.our_memory / row.their_memory for row in rows)
+    passed &= verdict(memory <= 1, f"peak memory is at most {memory:.2f} of the peer's")
     build = max(row.build_seconds for row in rows)
     passed &= verdict(build < LONGEST_BUILD, f"the longest build takes {build:.1f} s")
     error = float(np.max([row.error for row in rows]))
@@ -176,8 +167,8 @@ def main() -> int:
     names = matching(parser, args.names, known)
     print(
         f"| Model | Threads | ONNX Runtime {onnxruntime.__version__} (ms) | Burnish (ms) "
-        "| Speed-up | Of FMA peak | Error | Its memory (MiB) | Ours (MiB) | Borrowing (MiB) "
-        "| Build (s) |\n| --- |" + " ---: |" * 10
+        "| Speed-up | Of FMA peak | Error | Its memory (MiB) | Ours (MiB) "
+        "| Build (s) |\n| --- |" + " ---: |" * 9
     )
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.models or Path(scratch)

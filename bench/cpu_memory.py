@@ -1,6 +1,6 @@
 """Loads a model in one runtime and runs it. Prints the peak resident MiB, and the load's seconds.
 
-    python bench/cpu_memory.py burnish|borrow|onnxruntime MODEL.onnx THREADS
+    python bench/cpu_memory.py burnish|onnxruntime MODEL.onnx THREADS
 
 The inputs are in MODEL.npz. The process imports nothing else, and its whole peak counts.
 """
@@ -20,10 +20,7 @@ def main(runtime: str, path: Path, threads: int) -> None:
     if runtime != "onnxruntime":
         import burnish
 
-        weights = "borrow" if runtime == "borrow" else "auto"
-        run = burnish.build(
-            path, device="cpu", threads=threads, weights=weights, progress=False
-        ).run
+        run = burnish.build(path, device="cpu", threads=threads, progress=False).run
     else:
         import onnxruntime
 

@@ -216,9 +216,8 @@ std::shared_ptr<CompiledModel> compile(PortableModel portable, Tuning tuning,
   }
 
   model->portable.require_unchanged_files();
-  const WeightBytes bytes =
-      upload_weights(module, model->portable, needs.borrow, policy == WeightPolicy::borrow,
-                     budget.bytes - needs.activations, reporter);
+  const WeightBytes bytes = upload_weights(module, model->portable, needs.borrow, policy,
+                                           budget.bytes - needs.activations, reporter);
   module.context_budget = budget.bytes - bytes.own;
   model->stats.weight_bytes = bytes.own + bytes.borrowed;
   model->stats.borrowed_bytes = bytes.borrowed;
@@ -266,7 +265,8 @@ std::shared_ptr<const CompiledModel> load(const std::filesystem::path& path,
   auto backend = open_device(options.device, options.threads, {options.log, options.progress},
                              options.memory_budget);
   const auto compiled = with_location(path.string(), [&] {
-    return compile(std::move(file.model), std::move(file.tuning), std::move(backend), options);
+    return compile(std::move(file.model), std::move(file.tuning), std::move(backend), options,
+                   WeightPolicy::automatic);
   });
   compiled->stats.seconds = seconds_since(start);
   return compiled;

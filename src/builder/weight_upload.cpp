@@ -9,6 +9,7 @@
 
 #include "backend/reversible_packing.h"
 #include "builder/memory_budget.h"
+#include "core/paged_copy.h"
 #include "core/strides.h"
 #include "core/tensor.h"
 #include "ir/origin.h"
@@ -29,7 +30,18 @@ struct Upload {
   int slot = 0;
   std::optional<ir::Location> borrowed;
   std::vector<void**> readers;
+  /// Whether all of its readers gather from it.
+  bool is_table = true;
 };
+
+bool gathers_from(const kernel::Problem& problem, int slot) {
+  const auto loads = [&](bool by_position) {
+    return std::ranges::any_of(problem.kernel.body, [&](const kernel::Instr& instr) {
+      return instr.slot == slot && instr.positions.empty() != by_position;
+    });
+  };
+  return std::holds_alternative<std::monostate>(problem.anchor) && loads(true) && !loads(false);
+}
 
 size_t footprint(size_t bytes) { return runtime::aligned_size(std::max<size_t>(bytes, 1)); }
 
@@ -83,6 +95,7 @@ class UploadList {
         uploads.push_back(std::move(upload));
       }
       uploads[entry->second].readers.push_back(&layer.weights[slot]);
+      uploads[entry->second].is_table &= gathers_from(program.steps[step].problem, slot);
     }
   }
 
@@ -235,6 +248,19 @@ class Uploader {
     return memory.get();
   }
 
+  /// The address of a paged copy, or null if none can be made.
+  void* page(const WeightRef& weight, const std::function<void()>& after_piece) {
+    const Tensor values = weight->load();
+    const std::shared_ptr<void> memory =
+        paged_copy({values.data<char>(), values.bytes()}, after_piece);
+    if (!memory) return nullptr;
+    bytes_ += values.bytes();
+    slabs_.adopt(Tensor(weight->dtype, weight->shape, memory.get(), memory));
+    const TensorView target{memory.get(), weight->dtype, weight->shape};
+    copies_.emplace_back(weight, ir::memory_weight(target, memory, download(), false));
+    return memory.get();
+  }
+
   /// Waits for the copies. From then on, saving reads them and not the caller's memory.
   void finish() {
     backend_->synchronize(nullptr);
@@ -295,11 +321,13 @@ WeightBytes weigh(runtime::Module& module, bool borrow) {
 }
 
 WeightBytes upload_weights(runtime::Module& module, const PortableModel& model, bool borrow,
-                           bool borrows_files, size_t room, const Reporter& reporter) {
-  std::vector<Upload> uploads =
-      UploadList(module, borrow, borrows_files ? Files(model.files) : Files()).uploads;
+                           WeightPolicy policy, size_t room, const Reporter& reporter) {
+  constexpr size_t kLeastPagedBytes = size_t{16} << 20U;
+  const bool on_cpu = module.backend->device() == Device::cpu();
+  const Files files = policy == WeightPolicy::borrow ? Files(model.files) : Files();
+  std::vector<Upload> uploads = UploadList(module, borrow, files).uploads;
   // What a large weight needs on its way then does not come on top of all the others.
-  if (module.backend->device() == Device::cpu()) {
+  if (on_cpu) {
     std::ranges::stable_partition(
         uploads, [](const Upload& each) { return ir::bytes_of(*each.weight) >= kLargeBytes; });
   }
@@ -315,7 +343,10 @@ WeightBytes upload_weights(runtime::Module& module, const PortableModel& model, 
       lenders.emplace_back(upload.borrowed->owner, address);
     } else {
       expected.own -= footprint(ir::bytes_of(*upload.weight));
-      address = uploader.upload(upload, expected.own);
+      if (on_cpu && policy == WeightPolicy::automatic && upload.is_table &&
+          ir::bytes_of(*upload.weight) >= kLeastPagedBytes)
+        address = uploader.page(upload.weight, [&] { drop_file_pages(model); });
+      if (address == nullptr) address = uploader.upload(upload, expected.own);
       if (uploader.bytes() >= next_drop) {
         drop_file_pages(model);
         next_drop = uploader.bytes() + kLargeBytes;

@@ -20,8 +20,9 @@ WeightBytes weigh(runtime::Module& module, bool borrow);
 /// at most `room` bytes, and points the layers at it. The programs then let go of their weights.
 /// With `borrow`, a lent weight that has that form already stays where it is. Without it, the
 /// model's sections no longer read any lent memory afterwards.
-/// If it `borrows_files`, weights may also be read where they lie in the model's files.
+/// Under the `policy` of borrowing, weights may also be read where they lie in the model's files.
+/// Under the automatic one, the CPU keeps large tables as paged copies.
 WeightBytes upload_weights(runtime::Module& module, const PortableModel& model, bool borrow,
-                           bool borrows_files, std::size_t room, const Reporter& reporter);
+                           WeightPolicy policy, std::size_t room, const Reporter& reporter);
 
 }  // namespace burnish::builder

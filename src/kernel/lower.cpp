@@ -483,6 +483,8 @@ Program lower(const ir::Graph& graph, const Target& target) {
   if (target.vector_operands) {
     prepared = reduce_pooled_products(stack_shared_norms(arrange_group_norms(std::move(prepared))));
     prepared = spread_maps_over_concats(std::move(prepared));
+  } else {
+    prepared = localize_excitations(std::move(prepared));
   }
   if (target.has_stems) prepared = hoist_stem_pools(std::move(prepared));
   prepared = decompose(prepared, target);

@@ -21,6 +21,10 @@ ir::Graph arrange_group_norms(ir::Graph graph);
 /// can share a kernel with their neighbours.
 ir::Graph reduce_pooled_products(ir::Graph graph);
 
+/// Rewrites the mean and the scaling of one large image's channels, so that no core reads the lines
+/// that another wrote, and the image is not written again.
+ir::Graph localize_excitations(ir::Graph graph);
+
 /// The same value, which its readers load and never compute again.
 inline ir::Value stored(ir::Value x) { return x.builder->emit(ir::Stage{}, {x}); }
 
