@@ -192,6 +192,7 @@ def check_loopback(process):
     for member in family:
         with contextlib.suppress(psutil.NoSuchProcess):
             assert not any(word.endswith("dashboard/dashboard.py") for word in member.cmdline())
+            assert member.nice() == os.nice(0)
             for each in member.net_connections():
                 hosts |= {end.ip for end in (each.laddr, each.raddr) if end}
     assert "127.0.0.1" in hosts

@@ -19,6 +19,10 @@ from burnish import _core
 from burnish._errors import DeviceError, InputError
 from burnish._serve.source import Source, positive
 
+# By default Ray's workers yield to every other process, and Serve kills a proxy that takes 15 s to
+# start. On a busy machine a server then never comes up.
+_LOCAL_DEFAULTS = {"RAY_worker_niceness": "0", "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30"}
+
 
 def start(address: str | None = None, **options: Any) -> None:
     """Joins the cluster at `address`, or starts a Ray that only this machine can reach.
@@ -30,6 +34,8 @@ def start(address: str | None = None, **options: Any) -> None:
     if address is not None:
         ray.init(address, **options)
         return
+    for name, value in _LOCAL_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     # Despite its name, this keeps a node on loopback on Linux too. This process has read it
     # already, and Ray's others will.
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"

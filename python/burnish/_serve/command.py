@@ -125,6 +125,7 @@ def _serve(args: argparse.Namespace, folder: Path) -> None:
     import burnish.ray  # noqa: I001 - It says what to install.
     import ray
     from ray import serve
+    from ray.exceptions import RayError
 
     from burnish._serve.cluster import place
 
@@ -153,6 +154,10 @@ def _serve(args: argparse.Namespace, folder: Path) -> None:
                 signal.pause()
         finally:
             serve.delete(title)  # Requests in flight are answered first.
+    except RayError as error:
+        raise RuntimeError(
+            f"Ray failed: {error}\nIts logs are in ray/session_latest/logs in the temporary folder"
+        ) from None
     finally:
         ray.shutdown()
 
