@@ -32,6 +32,17 @@ std::string default_python() {
   return "python3";
 }
 
+/// As it can be pasted into a shell.
+std::string installing_command(const std::string& python) {
+  std::string word;
+  for (const char c : python) {
+    const bool is_special =
+        std::string_view(" \t\"#$&'()*;<>?[\\]`{|}!").find(c) != std::string::npos;
+    word += is_special ? std::string{'\\', c} : std::string{c};
+  }
+  return word + " -m pip install onnxruntime";
+}
+
 /// A temporary folder with the script in it.
 class Workplace {
  public:
@@ -106,9 +117,9 @@ std::map<std::string, Tensor> run_onnx_runtime(const OnnxRuntime& runtime, const
   if (succeeded) return load_tensors(place.folder / "results.npz");
   if (said.starts_with("ModuleNotFoundError") || said.starts_with(python)) {
     fail(
-        "ONNX Runtime is not available: {}\n  run \"{} -m pip install onnxruntime\", or name a "
+        "ONNX Runtime is not available: {}\n  run \"{}\", or name a "
         "Python that has it with --python",
-        said, python);
+        said, installing_command(python));
   }
   fail("ONNX Runtime cannot run the model: {}\n  compare with the CPU instead", said);
 }
@@ -124,7 +135,7 @@ Finding examine_onnx_runtime() {
           .status = Finding::Status::missing,
           .detail = said,
           .cost = "it cannot be the reference of \"burnish compare\"",
-          .remedy = python + " -m pip install onnxruntime"};
+          .remedy = installing_command(python)};
 }
 
 }  // namespace burnish::analysis

@@ -263,6 +263,7 @@ def test_a_subgraph_keeps_the_bodies_and_functions_that_it_needs():
         ("--val-range z:[0,1]", "no input"),
         ("--reference tensorrt", "no engine"),
         ("--onnxrt --python /bin/absent", "pip install onnxruntime"),
+        ("--onnxrt --python /a(1)/python", r"/a\(1\)/python -m pip install"),
         ("--load-outputs m.onnx", "neither a .npz file"),
         ("--save-subgraph m.onnx", "its own source"),
     ],
