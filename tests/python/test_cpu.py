@@ -67,7 +67,7 @@ def test_only_a_borrowing_engine_reads_the_models_file(tmp_path):
 
 
 def paged_kib(folder):
-    """The sizes of this process's mappings of nameless files in the folder, and what is resident."""
+    """The sizes of this process's mappings of nameless files there, and what is resident."""
     pattern = rf"{re.escape(str(folder))}/burnish-\w+ \(deleted\)\nSize: +(\d+).*?Rss: +(\d+)"
     found = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.DOTALL)
     return [(int(size), int(resident)) for size, resident in found]
