@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "core/tensor.h"
 
@@ -23,14 +24,26 @@ bool is_in_words(const kernel::Product& product, const Simd& simd) {
   Dims counts = product.a.strides;
   counts[2] = product.depth;
   counts.push_back(product.a.offset);
-  return product.dtype == DType::uint8 && simd.codes.per_word == 4 &&
+  return product.dtype == DType::uint8 && !is_corrected(product, simd) &&
          std::ranges::all_of(counts, [](Dim count) { return provably_multiple(count, 4); });
+}
+
+/// The same product, whose `a` leaves out the pixels that a window of one steps over.
+kernel::Product without_skipped(kernel::Product product) {
+  for (size_t i = 0; i < product.window.size(); ++i) {
+    kernel::WindowAxis& axis = product.window[i];
+    if (axis.size != 1 || axis.before != 0) continue;
+    axis.input = ceil_div(axis.input, Dim(axis.step));
+    product.a.strides[3 + i] = product.a.strides[3 + i] * std::exchange(axis.step, 1);
+  }
+  return product;
 }
 
 }  // namespace
 
 bool is_corrected(const kernel::Product& product, const Simd& simd) {
-  return !is_float(product.dtype) && (simd.codes.per_word == 2 || product.dtype == DType::int8);
+  return !is_float(product.dtype) && (simd.codes.per_word == 2 || simd.codes.set_aside != nullptr ||
+                                      product.dtype == DType::int8);
 }
 
 LeftOperand::LeftOperand(const kernel::Product& product, bool may_join, const Simd& simd)
@@ -49,6 +62,7 @@ LeftOperand::LeftOperand(const kernel::Product& product, bool may_join, const Si
     return;
   }
   if (!is_float(product.dtype)) {
+    seen_ = product_ = without_skipped(product);
     width_ = ceil_div(product.depth, Dim(4)) * (4 / simd.codes.per_word) +
              (is_corrected(product, simd) ? 1 : 0);
   }
@@ -71,8 +85,12 @@ LeftOperand::LeftOperand(const kernel::Product& product, bool may_join, const Si
 
 size_t LeftOperand::workspace(const Sizes& sizes) const {
   Layout layout;
-  layout.add<float>(evaluate(elements_, sizes));
+  layout.add<float>(evaluate(elements_, sizes) + aside(sizes));
   return layout.bytes();
+}
+
+int64_t LeftOperand::aside(const Sizes& sizes) const {
+  return simd_.codes.set_aside != nullptr ? evaluate(elements_, sizes) : 0;
 }
 
 LeftOperand::Copy::Copy(const LeftOperand& operand, const Sizes& sizes)
@@ -80,6 +98,7 @@ LeftOperand::Copy::Copy(const LeftOperand& operand, const Sizes& sizes)
       offset_(evaluate(operand.product_.a.offset, sizes)),
       depth_(evaluate(operand.product_.depth, sizes)),
       width_(evaluate(operand.width_, sizes)),
+      aside_(operand.aside(sizes)),
       shape_(evaluate(Dims{operand.product_.batch, operand.product_.images}, sizes)),
       strides_(evaluate(operand.product_.a.strides, sizes)) {
   strides_.erase(strides_.begin() + 2);
@@ -95,6 +114,7 @@ void LeftOperand::Copy::copy_pixel(const char* source, float* target) const {
   const DType dtype = operand_.product_.dtype;
   const Simd& simd = operand_.simd_;
   if (is_float(dtype)) return simd.widen(dtype, source, target, depth_);
+  if (aside_ > 0) return simd.codes.set_aside(source, depth_, target, aside_);
   simd.codes.spread(source, dtype == DType::int8, depth_, target);
   if (simd.codes.correct != nullptr) return simd.codes.correct(target, width_ - 1);
   // Rows of padding have 0 here, so the 128 is taken out only where it was added.
@@ -107,10 +127,11 @@ const float* LeftOperand::Copy::run(const Launch& launch) const {
   const auto* stored = static_cast<const char*>(launch.slots[operand_.product_.a.slot]);
   if (!operand_.copies_) return reinterpret_cast<const float*>(stored);
   auto* copy = reinterpret_cast<float*>(launch.workspace);
-  constexpr int64_t kChunk = 1 << 15;
+  // A word of codes takes longer to make than a float.
+  const int64_t chunk_words = is_float(dtype) ? 1 << 15 : 1 << 12;
   const auto bytes = static_cast<int64_t>(size_of(dtype));
   const int64_t pixels = element_count({shape_.begin(), shape_.end() - 1}) * line_;
-  const int64_t chunk_pixels = ceil_div(kChunk, std::max<int64_t>(width_, 1));
+  const int64_t chunk_pixels = ceil_div(chunk_words, std::max<int64_t>(width_, 1));
   const int64_t apart = strides_.back();
   launch.pool->run(ceil_div(pixels, chunk_pixels), [&](int64_t chunk, int /*thread*/) {
     const int64_t last = std::min((chunk + 1) * chunk_pixels, pixels);

@@ -20,6 +20,8 @@ class LeftOperand {
   const kernel::Product& seen() const { return seen_; }
   bool joins() const { return joins_; }
   size_t workspace(const Sizes& sizes) const;
+  /// As in Strip. The lists follow the whole copy, and lie as far apart as its rows.
+  int64_t aside(const Sizes& sizes) const;
 
   /// The copying at one shape.
   class Copy {
@@ -36,6 +38,7 @@ class LeftOperand {
     int64_t depth_;
     /// Of a pixel in the copy.
     int64_t width_;
+    int64_t aside_;
     /// Of batch, image and each axis of the window.
     Shape shape_;
     Shape strides_;

@@ -110,6 +110,7 @@ class ProductJob {
         copy_(routine.a, sizes),
         a_(routine.a.seen(), sizes),
         depth_(evaluate(routine.a.seen().depth, sizes)),
+        aside_(routine.a.aside(sizes)),
         b_(routine.b(sizes)),
         b_offset_(routine.a.workspace(sizes)),
         multiply_(is_float(routine.product.dtype) ? simd_.multiply : simd_.codes.multiply),
@@ -257,7 +258,8 @@ class ProductJob {
                 .taps = slab.taps,
                 .depth = slab.depth,
                 .zeros = zeros_.data(),
-                .corrects = slab.corrects};
+                .corrects = slab.corrects,
+                .aside = aside_};
     // The next weights follow these in memory, and the strips share the work of fetching them.
     strip.prefetch = weights + steps * stride * element_bytes_;
     if (!streams_ && (!last || tile.continues)) {
@@ -322,6 +324,7 @@ class ProductJob {
   LeftOperand::Copy copy_;
   RowTable a_;
   int64_t depth_;
+  int64_t aside_;
   RightOperand b_;
   int64_t element_bytes_ = static_cast<int64_t>(size_of(b_.panels.dtype));
   size_t b_offset_;
@@ -351,7 +354,11 @@ Job ProductRoutine::bind(const Sizes& sizes, int threads) const {
 
 std::shared_ptr<const Routine> product_routine(const kernel::Problem& problem,
                                                const Blocking& blocking, const Simd& simd) {
-  return std::make_shared<ProductRoutine>(problem, blocking, simd);
+  const kernel::Product& product = *problem.product();
+  const bool has_faster =
+      product.dtype == DType::uint8 && !product.shifted && simd.for_unsigned != nullptr;
+  return std::make_shared<ProductRoutine>(problem, blocking,
+                                          has_faster ? *simd.for_unsigned : simd);
 }
 
 }  // namespace burnish::cpu

@@ -323,6 +323,12 @@ std::vector<Simd> make_functions() {
     all.front().codes = *fours;
     all.front().winograd2_codes = {};
   }
+  if (const std::optional<Codes> bytes = codes_set_aside()) {
+    static Simd for_unsigned;
+    for_unsigned = all.back();
+    for_unsigned.codes = *bytes;
+    all.back().for_unsigned = &for_unsigned;
+  }
   return all;
 }
 

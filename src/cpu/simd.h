@@ -74,6 +74,8 @@ struct Strip {
   const float* zeros = nullptr;
   /// Of codes: whether a word of correction follows each tap's depth, in `a` and in `b`.
   bool corrects = false;
+  /// Of codes that are set aside: how far it is from a row's end to the end of its list.
+  int64_t aside = 0;
   /// Dense, and aligned to a vector.
   const void* b = nullptr;
   /// Its columns are whole vectors, and at most a panel.
@@ -110,6 +112,10 @@ constexpr int64_t kStreams = 4;
 /// With two, they are int16, since x86's older products of bytes saturate. Two words take one
 /// multiplication, as (a0 + b1)(a1 + b0) - a0 a1 - b0 b1. The last two terms depend on one operand
 /// each, and their sums are the two words of correction.
+///
+/// Those products of bytes are exact, though, for two unsigned codes that sum to at most 256, as
+/// nearly all do after a ReLU. Of any other pair the second is set aside in a list, and multiplied
+/// apart. A row's word of correction is then the length of its list.
 struct Codes {
   int64_t per_word = 2;
   Multiplier multiply;
@@ -117,6 +123,8 @@ struct Codes {
   void (*spread)(const void* codes, bool is_signed, int64_t count, float* words) = nullptr;
   /// For two to a word: writes the correction after an even number of words.
   void (*correct)(float* words, int64_t count) = nullptr;
+  /// If set, this stands in for both. The list takes at most as many words as the row.
+  void (*set_aside)(const void* codes, int64_t count, float* words, int64_t aside) = nullptr;
 };
 
 /// The vectors of columns in a block of quantized weights.
@@ -188,6 +196,8 @@ struct Simd {
   Multiplier multiply_float16;
   Multiplier multiply_bfloat16;
   Codes codes;
+  /// If set, the same loops with a faster way to multiply unsigned codes that are mostly small.
+  const Simd* for_unsigned = nullptr;
   /// Multiplies one row, and gives a sum for each column.
   void (*multiply_coded)(const CodedSlab& b, const float* a, float* sums);
   /// Writes the weights as panels of floats.

@@ -53,6 +53,15 @@ HWY_INLINE void store_codes(const Vector (&x)[kVectors], Code* codes) {
     const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
     return _mm512_storeu_si512(codes, _mm512_permutexvar_epi32(order, bytes));
   }
+#elif HWY_TARGET == HWY_AVX2
+  if constexpr (kVectors == 2) {
+    const __m256i both = _mm256_packs_epi32(round_for<Code>(x[0]).raw, round_for<Code>(x[1]).raw);
+    const __m256i bytes =
+        std::is_signed_v<Code> ? _mm256_packs_epi16(both, both) : _mm256_packus_epi16(both, both);
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 0, 4, 1, 5);
+    return _mm_storeu_si128(reinterpret_cast<__m128i*>(codes),
+                            _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(bytes, order)));
+  }
 #endif
   BURNISH_FOR(v, kVectors) store_codes(x[v], codes + v * kLanes);
 }

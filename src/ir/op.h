@@ -227,9 +227,12 @@ struct MatMul {
   /// Whether it multiplies 8-bit codes into float32: int8 or uint8 by int8, which is exact until
   /// the sum is rounded, or float8_e4m3fn by the same.
   bool codes = false;
+  /// A hint that uint8 codes have a zero point, so that few of them are near 0.
+  bool shifted = false;
   void fields(auto&& f) {
     f("tf32", tf32);
     f("codes", codes);
+    f("shifted", shifted);
   }
 };
 
@@ -239,12 +242,14 @@ struct Conv {
   Sliding sliding;
   int64_t groups = 1;
   bool tf32 = false;
-  bool codes = false;  ///< As in MatMul.
+  bool codes = false;    ///< As in MatMul.
+  bool shifted = false;  ///< Likewise.
   void fields(auto&& f) {
     sliding.fields(f);
     f("groups", groups);
     f("tf32", tf32);
     f("codes", codes);
+    f("shifted", shifted);
   }
 };
 

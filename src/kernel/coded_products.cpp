@@ -102,13 +102,16 @@ std::optional<Value> multiply_codes(const ir::Node& layer, const CodedActivation
   if (!codes) return std::nullopt;
 
   ir::Builder& builder = *x.codes.builder;
+  const bool shifted = x.codes.dtype() == DType::uint8 && x.zero != 0;
   Value sums;
   if (conv != nullptr) {
-    ir::Conv op{.sliding = conv->sliding, .groups = conv->groups, .codes = true};
+    ir::Conv op{
+        .sliding = conv->sliding, .groups = conv->groups, .codes = true, .shifted = shifted};
     const Value padded = with_padding(x, op.sliding);
     sums = builder.emit(op, {padded, builder.constant(codes)});
   } else {
-    sums = builder.emit(ir::MatMul{.codes = true}, {x.codes, builder.constant(codes)});
+    sums = builder.emit(ir::MatMul{.codes = true, .shifted = shifted},
+                        {x.codes, builder.constant(codes)});
   }
   const auto by_channel = [&](const WeightRef& vector) {
     return along_axis(builder.constant(vector), conv != nullptr ? 1 : sums.rank() - 1, sums.rank());

@@ -335,6 +335,7 @@ class Assembler {
       return product;
     }
     product.tf32 = node.as<ir::MatMul>()->tf32;
+    product.shifted = node.as<ir::MatMul>()->shifted;
     Dims& strides = product.b.strides;
     if (strides.size() == 2) strides.insert(strides.begin(), 0);
     strides = {strides[0], strides[2], strides[1], 0};
@@ -347,6 +348,7 @@ class Assembler {
     const auto& [dtype, x] = graph_.operand(node, 0).type;
     Product product{dtype,           op.tf32, op.groups, x[0], node.type.shape[1] / op.groups,
                     x[1] / op.groups};
+    product.shifted = op.shifted;
     product.window = window_axes(op.sliding, x, node.type.shape);
     product.a = step.operand(operand_view(node, 0));
     product.a.strides.insert(product.a.strides.begin(), product.depth);

@@ -33,6 +33,7 @@ Dims anchor_numbers(const Problem& problem) {
     if (product->second_b) append(all, *product->second_b);
     if (const auto& packed = product->packed)
       all.insert(all.end(), {packed->bits, packed->group, packed->table_slot});
+    if (product->shifted) all.emplace_back(1);
   }
   if (const StemProblem* stem = problem.stem()) append(all, stem->pool);
   if (const AttentionProblem* attention = problem.attention()) {

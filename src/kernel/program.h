@@ -73,6 +73,8 @@ struct Product {
   std::optional<Operand> second_b{};
   /// If set, `b` holds integers as kernel/packed_weights.h lays them out. Its strides are 0.
   std::optional<PackedWeights> packed{};
+  /// As in ir::MatMul.
+  bool shifted = false;
 
   /// Of a `b` that is not packed.
   DType b_dtype() const { return dtype == DType::uint8 ? DType::int8 : dtype; }

@@ -97,6 +97,56 @@ TEST(CpuProducts, CodesAtEveryRemainderOfAWord) {
   }
 }
 
+TEST(CpuProducts, LargeCodesDoNotSaturate) {
+  // Each row repeats a few codes, whose pairs lie on both sides of what int16 can hold.
+  const std::vector<std::vector<std::uint8_t>> rows{
+      {255},         {0},   {128}, {128, 129}, {255, 1}, {2, 255}, {255, 255, 0, 0, 0},
+      {129, 129, 7}, {3, 4}};
+  for (const int depth : {2, 31, 64, 262, 2309}) {
+    for (const int weight : {-128, 127}) {
+      const ir::Graph graph = ir::parse_graph(fmt::format(R"(
+        x = input u8[9,{0}]
+        w = constant i8[{0},24] values=[{1}]
+        y = matmul x w codes=true
+        return y)",
+                                                          depth, weight));
+      const std::vector<Tensor> inputs = random_inputs(graph, {});
+      for (int64_t i = 0; i < inputs[0].size(); ++i)
+        inputs[0].data<std::uint8_t>()[i] = rows[i / depth][i % depth % rows[i / depth].size()];
+      check_every_tactic(graph, inputs);
+    }
+  }
+}
+
+TEST(CpuProducts, CodesUnderAWindowOfOneThatSteps) {
+  for (const char* window :
+       {"step=[2,3] before=[0,0] after=[0,0]", "step=[2,2] before=[1,0] after=[0,3]"}) {
+    for (const int zero : {0, -128}) {
+      check_every_tactic(coded_conv("i8", "2,36,7,8", {20, 36, 1, 1},
+                                    fmt::format("size=[1,1] dilation=[1,1] {}", window), zero));
+    }
+  }
+}
+
+TEST(CpuProducts, OnlyUnsignedCodesWithAZeroPointAreShifted) {
+  for (const auto& [codes, zero, shifted] :
+       {std::tuple{"u8", 0, false}, {"u8", 100, true}, {"i8", -128, false}, {"i8", 5, false}}) {
+    for (const std::string& text : {coded_dense(codes, "11", 40, 24, zero),
+                                    coded_conv(codes, "1,32,4,5", {20, 32, 3, 3}, kPlain, zero)}) {
+      const kernel::Program program =
+          kernel::lower(ir::parse_graph(text), cpu::create_backend(1)->target());
+      EXPECT_EQ(std::ranges::any_of(program.steps,
+                                    [](const kernel::Step& step) {
+                                      return step.problem.product() != nullptr &&
+                                             step.problem.product()->shifted;
+                                    }),
+                shifted)
+          << text;
+      check_every_tactic(text);
+    }
+  }
+}
+
 TEST(CpuProducts, DepthwiseAndNarrowGroups) {
   const std::string wide = "size=[5,5] step=[2,2] dilation=[1,2] before=[2,7] after=[1,3]";
   const std::string silu = "g = sigmoid s\ny = mul s g";
