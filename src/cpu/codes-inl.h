@@ -7,7 +7,6 @@
 #endif
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <optional>
 
@@ -156,104 +155,6 @@ inline void correct_pairs(float* words, int64_t count) {
 inline Codes codes_in_pairs() {
   return {2, multiplier<CodeLoop<TwoToAWord>, 4>(), spread_pairs, correct_pairs};
 }
-
-#if HWY_TARGET == HWY_SSE4 || HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-/// An entry of a list has the codes in its odd bytes, where they lay. The even bytes say how many
-/// words before the row's end that was.
-constexpr std::uint32_t kSecondCodes = 0xFF00FF00;
-
-struct SmallBytes {
-  static constexpr int64_t kWords = 1;
-
-  /// Highway has no form of the first instruction. And left to itself, the compiler copies each sum
-  /// between registers.
-  static HWY_INLINE Integers add(Integers a, Integers b, Integers sum) {
-    const Integers ones = hn::Set(kIntegers, 0x10001);
-#if HWY_TARGET == HWY_SSE4
-    asm("pmaddubsw %2, %1; pmaddwd %3, %1; paddd %1, %0"
-        : "+x"(sum.raw), "+&x"(a.raw)
-        : "x"(b.raw), "x"(ones.raw));
-#else
-    asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-        : "+v"(sum.raw), "=&v"(a.raw)
-        : "v"(a.raw), "v"(b.raw), "v"(ones.raw));
-#endif
-    return sum;
-  }
-  static HWY_INLINE Integers add(const float* a, const float* b, int64_t /*width*/, Integers sum) {
-    return add(splat_word(a), load_words(b), sum);
-  }
-  template <int kVectors>
-  static HWY_INLINE void correct(const float* a, const float* b, int64_t aside,
-                                 Integers (&sums)[kVectors]) {
-    for (std::uint32_t i = read_word(a); HWY_UNLIKELY(i > 0); --i) {
-      const std::uint32_t entry = read_word(a + aside - i);
-      const int64_t back = (entry & 0xFFU) | (entry >> 8U & 0xFF00U);
-      const Integers codes = hn::Set(kIntegers, static_cast<std::int32_t>(entry & kSecondCodes));
-      BURNISH_FOR(v, kVectors)
-      sums[v] = add(codes, load_words(b + (v - back * kVectors) * kLanes), sums[v]);
-    }
-  }
-};
-
-constexpr hn::ScalableTag<std::int16_t> kHalves;
-constexpr int kLargestPair = 256;
-
-/// A bit for each word.
-HWY_INLINE std::uint64_t words_with_large_pairs(hn::Vec<decltype(kHalves)> pairs) {
-  const auto low = hn::Set(kHalves, 0xFF);
-  const auto sums = hn::And(pairs, low) + hn::And(hn::ShiftRight<8>(pairs), low);
-  const auto large = hn::VecFromMask(kHalves, sums > hn::Set(kHalves, kLargestPair));
-  std::uint8_t bits[8]{};
-  hn::StoreMaskBits(kIntegers, hn::BitCast(kIntegers, large) != hn::Zero(kIntegers), bits);
-  return bits[0] | unsigned{bits[1]} << 8U;
-}
-
-inline void set_aside(const void* codes, int64_t count, float* words, int64_t aside) {
-  const auto* from = static_cast<const std::uint8_t*>(codes);
-  const int64_t end = (count + 3) / 4;
-  std::uint32_t length = 0;
-  const auto put = [&](int64_t i, std::uint32_t word) {
-    const auto excess = [](std::uint32_t pair) {
-      return (pair & 0xFFU) + (pair >> 8U) > kLargestPair ? pair & 0xFF00U : 0;
-    };
-    const std::uint32_t second = excess(word & 0xFFFFU) | excess(word >> 16U) << 16U;
-    const auto back = static_cast<std::uint32_t>(end - i);
-    write_word(word - second, words + i);
-    // The next entry replaces an empty one.
-    write_word(second | (back & 0xFFU) | (back & 0xFF00U) << 8U, words + end + aside - 1 - length);
-    length += second != 0 ? 1 : 0;
-  };
-  const int64_t whole = count / (4 * kLanes) * kLanes;
-  int64_t i = 0;
-  while (i < whole) {
-    const int64_t first = i;
-    std::uint64_t found = 0;
-    for (; i < std::min(first + 64, whole); i += kLanes) {
-      const auto pairs = hn::LoadU(kHalves, reinterpret_cast<const std::int16_t*>(from + 4 * i));
-      hn::StoreU(hn::BitCast(kFloats, pairs), kFloats, words + i);
-      found |= words_with_large_pairs(pairs) << (i - first);
-    }
-    for (; found != 0; found &= found - 1) {
-      const int64_t at = first + std::countr_zero(found);
-      put(at, read_word(from + 4 * at));
-    }
-  }
-  for (; i < end; ++i) {
-    std::uint32_t word = 0;
-    for (int64_t j = std::min(4 * i + 4, count); j-- > 4 * i;) word = word << 8U | from[j];
-    put(i, word);
-  }
-  write_word(length, words + end);
-}
-
-inline std::optional<Codes> codes_set_aside() {
-  return Codes{
-      .per_word = 4, .multiply = multiplier<CodeLoop<SmallBytes>, 5>(), .set_aside = set_aside};
-}
-#else
-inline std::optional<Codes> codes_set_aside() { return std::nullopt; }
-#endif
 
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
 struct FourToAWord {

@@ -16,6 +16,7 @@
 
 #include "cpu/coded_weights-inl.h"
 #include "cpu/slide-inl.h"
+#include "cpu/small_codes-inl.h"
 #include "cpu/winograd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
