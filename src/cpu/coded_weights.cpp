@@ -155,14 +155,10 @@ class CodedJob {
       simd_.decode(routine_.slab(slots, block, start, strip.depth), panels);
       for (int64_t left = 0; left < sums.columns; left += simd_.panel_columns) {
         strip.b = panels + left * strip.depth;
-        for (int64_t i = 0; i < strips.count; i += strip.count) {
-          strip.count = strips.end_of_equals(i) - i;
-          strip.a = &rows[strips.start(i)];
-          strip.result = {sums.data + strips.start(i) * sums.stride + left, sums.stride,
-                          strips.rows(i), simd_.panel_columns};
-          if (start > 0) strip.earlier = {strip.result.data, sums.stride, 1};
-          simd_.multiply.run(strip);
-        }
+        strip.a = std::data(rows);
+        strip.result = {sums.data + left, sums.stride, sums.rows, simd_.panel_columns};
+        if (start > 0) strip.earlier = {strip.result.data, sums.stride, 1};
+        multiply_strips(simd_.multiply, strips, strip);
       }
     }
   }

@@ -90,6 +90,21 @@ struct Strips {
   int64_t longer;
 };
 
+/// Multiplies all the strips. `strip` is the first, but for its height, and has no ending.
+inline void multiply_strips(const Multiplier& multiplier, const Strips& strips, Strip strip) {
+  for (int64_t i = 0; i < strips.count; i += strip.count) {
+    strip.count = strips.end_of_equals(i) - i;
+    strip.result.rows = strips.rows(i);
+    multiplier.run(strip);
+    const int64_t rows = strip.count * strip.result.rows;
+    strip.a += rows;
+    strip.result.data += rows * strip.result.stride;
+    if (const auto* earlier = static_cast<const float*>(strip.earlier.data))
+      strip.earlier.data = earlier + rows * strip.earlier.row_stride;
+    strip.prefetch += strip.count * strip.taps * strip.depth * strip.prefetch_step;
+  }
+}
+
 /// How many tasks keep this many threads evenly busy.
 constexpr int64_t tasks_for(int threads) { return threads == 1 ? 1 : 4 * threads; }
 

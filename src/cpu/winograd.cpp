@@ -202,14 +202,9 @@ class WinogradJob {
       strip.b = b;
       strip.prefetch =
           reinterpret_cast<const char*>(b + std::max(panels_.depth * width, kFloatsAhead));
-      for (int64_t i = 0; i < strips.count; i += strip.count) {
-        strip.count = strips.end_of_equals(i) - i;
-        strip.a = table_.in(scratch) + point * count + strips.start(i);
-        strip.result = {sums_.in(scratch) + point * sum_stride_ + strips.start(i) * width, width,
-                        strips.rows(i), width};
-        multiplier.run(strip);
-        strip.prefetch += strip.count * depth_ * strip.prefetch_step;
-      }
+      strip.a = table_.in(scratch) + point * count;
+      strip.result = {sums_.in(scratch) + point * sum_stride_, width, count, width};
+      multiply_strips(multiplier, strips, strip);
     }
   }
 

@@ -195,13 +195,9 @@ class StemJob {
           point + 1 < kPoints ? kPhases : routine_.product.window[0].size - kPhases * (kBand - 1);
       strip.b = b + point * kPhases * panels_.depth * columns;
       strip.prefetch = static_cast<const char*>(strip.b);
-      for (int64_t i = 0; i < strips.count; i += strip.count) {
-        strip.count = strips.end_of_equals(i) - i;
-        strip.a = table_.in(scratch) + point * kPhases * count + strips.start(i);
-        strip.result = {sums_.in(scratch) + (point * count + strips.start(i)) * columns, columns,
-                        strips.rows(i), columns};
-        simd_.multiply.run(strip);
-      }
+      strip.a = table_.in(scratch) + point * kPhases * count;
+      strip.result = {sums_.in(scratch) + point * count * columns, columns, count, columns};
+      multiply_strips(simd_.multiply, strips, strip);
     }
   }
 
