@@ -55,9 +55,9 @@ run_step() {
     pretrained) step "Pretrained models, $mode" "${pytest[@]}" -m 'gpu and pretrained' ;;
     sanitizer)
       # The tuner and the error tests expect some driver calls to fail. The tests that repeat a run
-      # 1,000 times would take too long, and have no kernels of their own.
+      # 1,000 times or more would take too long, and have no kernels of their own.
       for tool in ${SANITIZER_TOOLS:-memcheck}; do
-        step "compute-sanitizer $tool, $mode" cpp_tests '*emulated*:*Repeat.*' \
+        step "compute-sanitizer $tool, $mode" cpp_tests '*emulated*:*Repeat.*:*TenThousand*' \
           compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no
       done
       ;;

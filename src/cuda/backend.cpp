@@ -8,6 +8,7 @@
 
 #include "core/fail.h"
 #include "core/tensor.h"
+#include "cuda/capture.h"
 #include "cuda/card.h"
 #include "cuda/installation.h"
 #include "cuda/own_routine.h"
@@ -121,7 +122,7 @@ class CudaBackend final : public backend::Backend {
   void switch_stream(Stream next) override {
     // The earlier stream may no longer exist, so there is nothing to record an event on.
     const ContextScope scope(gpu_.context);
-    if (!is_capturing(next)) check(driver().cuCtxSynchronize(), "waiting for the GPU");
+    if (!is_capturing(next)) wait_for_context();
   }
 
   bool is_capturing(Stream stream) override {
@@ -244,7 +245,7 @@ std::shared_ptr<backend::Backend> create_backend(int device, size_t tuning_bytes
 void wait_for_device(int device) {
   require_device(device);
   const ContextScope scope(Gpu(device).context);
-  check(driver().cuCtxSynchronize(), "waiting for the GPU");
+  wait_for_context();
 }
 
 void download(const TensorView& source, const TensorView& target) {

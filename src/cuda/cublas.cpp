@@ -7,6 +7,7 @@
 
 #include "core/fail.h"
 #include "core/text.h"
+#include "cuda/capture.h"
 #include "cuda/installation.h"
 #include "cuda/library_product.h"
 #include "cuda/product_text.h"

@@ -4,6 +4,7 @@
 
 #include "backend/named_range.h"
 #include "core/fail.h"
+#include "cuda/capture.h"
 
 namespace burnish::cuda {
 namespace {
@@ -29,22 +30,6 @@ void launch(KernelLaunch& kernel, CUstream stream) {
   std::array<void*, 1> arguments{kernel.words.data()};
   check(driver().cuLaunchKernelEx(&config, kernel.function, arguments.data(), nullptr),
         "launching a kernel");
-}
-
-Shared<CUgraph> capture_graph(const Gpu& gpu, const std::function<void(CUstream)>& work) {
-  // The caller's stream may be the default one, which cannot be captured.
-  const Driver& cu = driver();
-  const Shared<CUstream> stream = gpu.create_stream();
-  check(cu.cuStreamBeginCapture(stream.get(), CU_STREAM_CAPTURE_MODE_RELAXED), "capturing a graph");
-  CUgraph graph = nullptr;
-  try {
-    work(stream.get());
-  } catch (...) {
-    if (cu.cuStreamEndCapture(stream.get(), &graph) == CUDA_SUCCESS) cu.cuGraphDestroy(graph);
-    throw;
-  }
-  check(cu.cuStreamEndCapture(stream.get(), &graph), "capturing a graph");
-  return gpu.own(graph, cu.cuGraphDestroy);
 }
 
 LaunchList::LaunchList(Gpu gpu, std::span<const backend::Call> calls, const Sizes& sizes,
@@ -97,6 +82,7 @@ void LaunchList::run(std::span<void* const> ports, backend::Stream stream) {
   if (!std::exchange(has_run_, true) || !replays_ || is_capturing(target))
     return launch_all(target, false);
   if (!instance_) capture();
+  if (!instance_) return launch_all(target, false);
   replay(target);
 }
 
@@ -118,6 +104,7 @@ void LaunchList::launch_all(CUstream stream, bool note_nodes) {
 
 void LaunchList::capture() {
   graph_ = capture_graph(gpu_, [&](CUstream stream) { launch_all(stream, true); });
+  if (!graph_) return;
   const Driver& cu = driver();
   CUgraphExec instance = nullptr;
   check(cu.cuGraphInstantiateWithFlags(&instance, graph_.get(), 0), "instantiating a graph");

@@ -30,9 +30,6 @@ struct KernelLaunch {
 
 void launch(KernelLaunch& kernel, CUstream stream);
 
-/// Records what `work` gives to a stream, and runs none of it.
-Shared<CUgraph> capture_graph(const Gpu& gpu, const std::function<void(CUstream)>& work);
-
 /// A library call. It never touches a port.
 using LibraryLaunch = std::function<void(CUstream)>;
 using Launches = std::vector<std::variant<KernelLaunch, LibraryLaunch>>;
@@ -43,7 +40,8 @@ class Routine : public backend::Routine {
   virtual void emit(const backend::Call& call, const Sizes& sizes, Launches& launches) const = 0;
 };
 
-/// The first run launches directly. If there is a second, it captures the list and replays it.
+/// The first run launches directly. If there is a second, it captures the list and replays it. A
+/// run whose capture is broken launches directly, and the next tries again.
 class LaunchList final : public backend::Executable {
  public:
   /// Gives a launch to put before the call at this position, or after the last.

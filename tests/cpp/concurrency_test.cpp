@@ -78,6 +78,21 @@ TEST_P(Concurrency, TenThousandCallsOfMixedShapesAreRight) {
   EXPECT_EQ(right, kCalls * kThreads);
 }
 
+// On the GPU a context's second run captures a graph, and a change of stream waits for the card.
+TEST_P(Concurrency, ContextsChangeStreamsWhileOthersAreNew) {
+  const Engine engine = open();
+  const Batch batch(3);
+  on_each_thread([&](int /*id*/) {
+    const std::array streams{backend_of(engine).create_stream(),
+                             backend_of(engine).create_stream()};
+    for (int round = 0; round < 20; ++round) {
+      Context context = engine.create_context();
+      for (int run = 0; run < 4; ++run)
+        EXPECT_TRUE(batch.is_right(batch.run(context, streams[run % 2].get())));
+    }
+  });
+}
+
 TEST_P(Concurrency, ThreadsBuildSaveAndLoadSideBySide) {
   const Scratch scratch;
   const Engine shared = open();

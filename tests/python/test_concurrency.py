@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 import burnish
-from graphs import MLP, assert_matches, mlp_inputs, normal, parse, reference, references
+from graphs import MLP, assert_matches, mlp_engine, mlp_inputs, normal, parse, reference, references
 
 
 def test_eight_threads_make_ten_thousand_calls(mlp):
@@ -74,6 +75,27 @@ def test_contexts_share_the_callers_activation_memory(mlp, device):
     assert_matches(
         {"y": contexts[0].output("y").cpu().numpy()}, {"y": reference(MLP, batches[0])["y"]}
     )
+
+
+@pytest.mark.gpu
+def test_runs_are_right_while_another_thread_waits_for_the_whole_card():
+    engine, done = mlp_engine("cuda"), threading.Event()
+    batches = [mlp_inputs(rows, rows) for rows in range(1, 200)]
+
+    def disturb():
+        while not done.is_set():
+            with suppress(RuntimeError):  # CUDA refuses this during a capture.
+                torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        disturber = pool.submit(disturb)
+        try:
+            for inputs, expected in zip(batches, references(MLP, batches), strict=True):
+                for _ in range(4):
+                    assert_matches(engine.run(inputs), expected)
+        finally:
+            done.set()
+        disturber.result()
 
 
 def work_in_a_context_of_our_own():

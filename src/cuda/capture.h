@@ -1,0 +1,18 @@
+// CUDA refuses to wait for a whole context while any of its streams is being captured, on whichever
+// thread and in whichever mode, and it drops that capture. These two functions take turns.
+#pragma once
+
+#include <functional>
+
+#include "cuda/driver.h"
+
+namespace burnish::cuda {
+
+/// Records what `work` gives to a stream, and runs none of it. It gives null if a wait from outside
+/// this library broke the capture.
+Shared<CUgraph> capture_graph(const Gpu& gpu, const std::function<void(CUstream)>& work);
+
+/// Waits for all the work in the current context.
+void wait_for_context();
+
+}  // namespace burnish::cuda
