@@ -25,11 +25,9 @@ constexpr const char* kScript = "run_onnx_runtime.py";
 std::string default_python() {
   const fs::path folder = fs::path(library_path()).parent_path();
   std::error_code ignored;
-  for (const char* prefix : {"..", "../../../.."}) {
-    const fs::path python = (folder / prefix / "bin" / "python").lexically_normal();
-    if (fs::exists(python, ignored)) return python.string();
-  }
-  return "python3";
+  const char* prefix = fs::exists(folder / "__init__.py", ignored) ? "../../../.." : "..";
+  const fs::path python = (folder / prefix / "bin" / "python").lexically_normal();
+  return fs::exists(python, ignored) ? python.string() : "python3";
 }
 
 /// As it can be pasted into a shell.

@@ -197,13 +197,16 @@ class CudaBackend final : public backend::Backend {
                                             const Sizes& sizes,
                                             const backend::LinkOptions& options) override {
     const ContextScope scope(gpu_.context);
-    if (options.timed) return create_timed_list(gpu_, support_, calls, sizes, options);
-    return std::make_unique<LaunchList>(gpu_, calls, sizes, options);
+    backend::LinkOptions allowed = options;
+    allowed.replays &= captures_runs_;
+    if (options.timed) return create_timed_list(gpu_, support_, calls, sizes, allowed);
+    return std::make_unique<LaunchList>(gpu_, calls, sizes, allowed);
   }
 
  private:
   Gpu gpu_;
   size_t tuning_bytes_;
+  bool captures_runs_ = may_capture_runs();
   SupportKernels support_;
   std::array<std::unique_ptr<Rival>, 2> rivals_;
   std::mutex tuning_;

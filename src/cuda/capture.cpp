@@ -1,8 +1,12 @@
 #include "cuda/capture.h"
 
+#include <cstdlib>
 #include <exception>
 #include <map>
 #include <mutex>
+#include <string_view>
+
+#include "core/fail.h"
 
 namespace burnish::cuda {
 namespace {
@@ -43,6 +47,14 @@ void wait_for_context() {
   check(driver().cuCtxGetCurrent(&context), "reading the current context");
   const std::scoped_lock turn(turns_in(context));
   check(driver().cuCtxSynchronize(), "waiting for the GPU");
+}
+
+bool may_capture_runs() {
+  const char* given = std::getenv("BURNISH_CUDA_GRAPHS");
+  const std::string_view value = given == nullptr ? "" : given;
+  if (!value.empty() && value != "on" && value != "off")
+    fail("BURNISH_CUDA_GRAPHS is \"{}\"; use on or off", value);
+  return value != "off";
 }
 
 }  // namespace burnish::cuda

@@ -1,5 +1,5 @@
-// CUDA refuses to wait for a whole context while any of its streams is being captured, on whichever
-// thread and in whichever mode, and it drops that capture. These two functions take turns.
+// CUDA forbids waiting for a whole context while any of its streams is being captured, on whichever
+// thread and in whichever mode. So this library's captures and waits take turns.
 #pragma once
 
 #include <functional>
@@ -14,5 +14,8 @@ Shared<CUgraph> capture_graph(const Gpu& gpu, const std::function<void(CUstream)
 
 /// Waits for all the work in the current context.
 void wait_for_context();
+
+/// Whether BURNISH_CUDA_GRAPHS lets runs be captured.
+bool may_capture_runs();
 
 }  // namespace burnish::cuda

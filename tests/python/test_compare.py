@@ -3,13 +3,14 @@
 import base64
 import io
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
-from command_line import call, json_of
+from command_line import PREFIX, call, json_of
 from graphs import CONV, MLP, normal, parse, reference
 from quantizable import RESIDUAL, matrix, planted
 
@@ -271,3 +272,19 @@ def test_a_subgraph_keeps_the_bodies_and_functions_that_it_needs():
 def test_bad_usage_says_why(flags, cause):
     onnx.save(MLP, "m.onnx")
     assert cause in call(f"compare m.onnx --device cpu {flags}", 2).stderr
+
+
+def test_an_install_without_a_python_takes_the_one_on_the_path(monkeypatch):
+    """The one in bin/ is where a wheel's would be."""
+    prefix = Path("home/me/.local")
+    for file in (PREFIX / "bin/burnish", *PREFIX.glob("lib/*.so*")):
+        (prefix / file.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, prefix / file.parent.name)
+    Path("bin").mkdir()
+    for name in ("python", "python3"):
+        Path("bin", name).write_text(f"#!/bin/sh\necho 'this is {name}.'; exit 1")
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path("bin").resolve()))
+    onnx.save(MLP, "m.onnx")
+    result = call("compare m.onnx --device cpu --onnxrt", 2, program=prefix / "bin/burnish")
+    assert "this is python3." in result.stderr

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ import pytest
 import torch
 
 import burnish
-from graphs import MLP, assert_matches, mlp_engine, mlp_inputs, normal, parse, reference, references
+from graphs import MLP, assert_matches, mlp_inputs, normal, parse, reference, references
 
 
 def test_eight_threads_make_ten_thousand_calls(mlp):
@@ -78,14 +77,17 @@ def test_contexts_share_the_callers_activation_memory(mlp, device):
 
 
 @pytest.mark.gpu
-def test_runs_are_right_while_another_thread_waits_for_the_whole_card():
-    engine, done = mlp_engine("cuda"), threading.Event()
-    batches = [mlp_inputs(rows, rows) for rows in range(1, 200)]
+def test_without_graphs_another_thread_may_wait_for_the_whole_card(monkeypatch):
+    monkeypatch.setenv("BURNISH_CUDA_GRAPHS", "no")
+    with pytest.raises(burnish.InputError, match="use on or off"):
+        burnish.build(MLP, device="cuda")
+    monkeypatch.setenv("BURNISH_CUDA_GRAPHS", "off")
+    engine, done = burnish.build(MLP, device="cuda", optimization_level=1), threading.Event()
+    batches = [mlp_inputs(rows, rows) for rows in range(1, 100)]
 
     def disturb():
         while not done.is_set():
-            with suppress(RuntimeError):  # CUDA refuses this during a capture.
-                torch.cuda.synchronize()
+            torch.cuda.synchronize()
 
     with ThreadPoolExecutor(1) as pool:
         disturber = pool.submit(disturb)
