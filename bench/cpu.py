@@ -139,19 +139,24 @@ def judge(rows: list[Row]) -> bool:
 
 def judge_int8(folder: Path, threads: int, turns: int) -> bool:
     path, inputs = cpu_models.export("resnet50", folder)
-    runs = [
-        our_run(cpu_models.quantized_engine(path, inputs, threads), inputs),
-        their_run(cpu_models.quantized_by_peer(path, inputs), inputs, threads),
-        our_run(burnish.build(path, device="cpu", threads=threads, progress=False), inputs),
-    ]
-    ours, theirs, plain = median_milliseconds(runs, turns)
-    our_error, their_error = (error_of(run, runs[2]) for run in runs[:2])
-    return verdict(
-        ours < min(theirs, plain) and our_error <= their_error,
-        f"resnet50 in INT8 on {threads} thread(s): {theirs / ours:.2f} times the peer's INT8 and "
-        f"{plain / ours:.2f} times our FP32; the error is {our_error:.1e}, and the peer's "
-        f"{their_error:.1e}",
-    )
+    peers = {
+        weights: their_run(cpu_models.quantized_by_peer(path, inputs, weights), inputs, threads)
+        for weights in ("int8", "uint8")
+    }
+    coded = our_run(cpu_models.quantized_engine(path, inputs, threads), inputs)
+    exact = our_run(burnish.build(path, device="cpu", threads=threads, progress=False), inputs)
+    ours, *times, plain = median_milliseconds([coded, *peers.values(), exact], turns)
+    our_error = error_of(coded, exact)
+    passed = True
+    for (weights, run), theirs in zip(peers.items(), times, strict=True):
+        their_error = error_of(run, exact)
+        passed &= verdict(
+            ours < min(theirs, plain) and our_error <= their_error,
+            f"resnet50 in INT8 on {threads} thread(s): {theirs / ours:.2f} times the peer's with "
+            f"{weights} weights and {plain / ours:.2f} times our FP32; the error is "
+            f"{our_error:.1e}, and the peer's {their_error:.1e}",
+        )
+    return passed
 
 
 def main() -> int:

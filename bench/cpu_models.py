@@ -81,8 +81,12 @@ def samples_like(inputs: Inputs, count: int = 8) -> Iterator[Inputs]:
         yield {name: random.standard_normal(x.shape, np.float32) for name, x in inputs.items()}
 
 
-def quantized_by_peer(path: Path, inputs: Inputs) -> Path:
-    """As ONNX Runtime advises for x86: uint8 activations, and int8 weights scaled by channel."""
+def quantized_by_peer(path: Path, inputs: Inputs, weights: str) -> Path:
+    """Activations are uint8, and weights are scaled by channel.
+
+    ONNX Runtime advises int8 weights for x86. Without VNNI their products saturate, and those of
+    uint8 weights do not.
+    """
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
@@ -91,7 +95,7 @@ def quantized_by_peer(path: Path, inputs: Inputs) -> Path:
         def get_next(self) -> Inputs | None:
             return next(self.samples, None)
 
-    target = path.with_suffix(".int8.onnx")
+    target = path.with_suffix(f".{weights}.onnx")
     if not target.exists():
         quantization.quantize_static(
             onnx.load(path),
@@ -99,6 +103,7 @@ def quantized_by_peer(path: Path, inputs: Inputs) -> Path:
             Reader(),
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType["QInt8" if weights == "int8" else "QUInt8"],
         )
     return target
 
