@@ -142,7 +142,8 @@ SLOW = [efficientnet, swin, r2plus1d, clip_text, gpt2, gpt_neox, t5, whisper, un
 def test_architecture(make, device, tmp_path):
     torch.manual_seed(0)
     model, inputs, dynamic = make()
-    settle_batch_norms(model, inputs(4)[0])
+    # EfficientNet's last images have one pixel, and a few samples give variances near 0.
+    settle_batch_norms(model, inputs(64 if make is efficientnet else 4)[0])
     converted = Converted(export(model.eval(), inputs(2), dynamic), device)
     for count in (2, 3):
         converted.check(model, *inputs(count), tolerance=2e-4)
