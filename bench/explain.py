@@ -85,8 +85,12 @@ def small_batch(bench: Bench) -> bool:
     ratio, text = layer_sum(bench, "b1.engine")
     print(f"resnet50-b1: {text} ({ratio:.3f})")
     rates = [bench.json(f"bench b1.engine --no-transfers --streams {n}") for n in (1, 4)]
-    print("resnet50-b1 on 1 and 4 streams:", *(f"{r['throughput']:.0f}" for r in rates), "runs/s")
-    return True
+    one, four = (rate["throughput"] for rate in rates)
+    return verdict(
+        four >= 2 * one,
+        f"resnet50-b1 on 1 and 4 streams: {one:.0f} and {four:.0f} runs/s ({four / one:.2f} times; "
+        "at least 2)",
+    )
 
 
 def slowdowns(bench: Bench) -> bool:

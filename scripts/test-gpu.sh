@@ -3,6 +3,7 @@
 #   scripts/test-gpu.sh PREFIX [PYTEST-ARGUMENT ...]
 # PREFIX needs `cmake --install build --prefix PREFIX`, and the same with `--component tests`.
 # If PREFIX is not a virtual environment, PYTHON names the interpreter that it was built for.
+# Its onnx, onnxruntime and ml-dtypes are the references, and must be those of requirements/test.txt.
 # STEPS picks among "cpp python full-size pretrained sanitizer".
 # MODES picks among "whole limited". The second makes the card stand in for one with compute
 # capability 8.6 and 99 KB of shared memory.
