@@ -84,12 +84,18 @@ def small_batch(bench: Bench) -> bool:
     bench.call("build b1.onnx -o b1.engine --precision fp16")
     ratio, text = layer_sum(bench, "b1.engine")
     print(f"resnet50-b1: {text} ({ratio:.3f})")
-    rates = [bench.json(f"bench b1.engine --no-transfers --streams {n}") for n in (1, 4)]
-    one, four = (rate["throughput"] for rate in rates)
+    bench.call("build b1.onnx -o shared.engine --precision fp16 --tune-streams 4")
+    rates = {}
+    for tuned, engine in ((1, "b1.engine"), (4, "shared.engine")):
+        for streams in (1, 4):
+            rate = bench.json(f"bench {engine} --no-transfers --streams {streams}")["throughput"]
+            rates[tuned, streams] = rate
+            print(f"resnet50-b1, tuned for {tuned} and run on {streams}: {rate:.0f} runs/s")
+    gain = rates[4, 4] / rates[1, 1]
     return verdict(
-        four >= 2 * one,
-        f"resnet50-b1 on 1 and 4 streams: {one:.0f} and {four:.0f} runs/s ({four / one:.2f} times; "
-        "at least 2)",
+        gain >= 2,
+        f"resnet50-b1 on four streams: {gain:.2f} times one stream, each with the engine tuned for "
+        f"it (at least 2); {rates[1, 4] / rates[1, 1]:.2f} times with one stream's engine",
     )
 
 

@@ -56,6 +56,10 @@ void add_build_options(CLI::App& command, Arguments& arguments) {
                   "The most scratch memory for one layer, such as 256MiB. Default: 1GiB")
       ->transform(CLI::AsSizeValue(false).description(""))
       ->type_name("SIZE");
+  command
+      .add_option("--tune-streams", arguments.tune_streams,
+                  "Tune for the throughput of this many contexts that share a GPU")
+      ->capture_default_str();
   add_repeated(command, "--disable-library", "NAME", arguments.disabled_libraries,
                "Keep cublaslt or cudnn from competing");
   add_repeated(command, "--layer-tactic", "PATTERN=TACTIC", arguments.layer_tactics,

@@ -79,6 +79,7 @@ struct Arguments {
   std::vector<std::string> layer_tactics;
   bool timing_only = false;
   bool overlap_layers = true;
+  int tune_streams = BuildOptions{}.tune_streams;
   std::string reuse;
   bool retune = true;
   /// The flags given that an existing engine cannot honour.

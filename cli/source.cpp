@@ -157,6 +157,7 @@ BuildOptions build_options(const Arguments& arguments) {
   if (is_given("--pad-output")) options.padded_outputs = arguments.padded_outputs;
   if (is_given("--optimization-level")) options.optimization_level = arguments.optimization_level;
   if (is_given("--workspace-limit")) options.workspace_limit = arguments.workspace_limit;
+  if (is_given("--tune-streams")) options.tune_streams = arguments.tune_streams;
   if (is_given("--disable-library")) options.disabled_libraries = arguments.disabled_libraries;
   options.timing_only |= arguments.timing_only;
   options.overlap_layers &= arguments.overlap_layers;

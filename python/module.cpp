@@ -85,7 +85,7 @@ BuildOptions make_options(const std::string& device, const std::string& precisio
                           const std::map<std::string, std::string>& in_place_outputs,
                           const std::string& quantize, const RangeRows& calibration,
                           const LiftRows& lifted_layers, const std::filesystem::path& reuse,
-                          bool retune, const Facts& layer_tactics) {
+                          bool retune, const Facts& layer_tactics, int tune_streams) {
   BuildOptions options{.device = device,
                        .precision = parse_precision(precision),
                        .io_formats = io_formats,
@@ -105,7 +105,8 @@ BuildOptions make_options(const std::string& device, const std::string& precisio
                        .lifted_layers = from_rows(lifted_layers),
                        .reuse = reuse,
                        .retune = retune,
-                       .layer_tactics = layer_tactics};
+                       .layer_tactics = layer_tactics,
+                       .tune_streams = tune_streams};
   for (const auto& [pattern, name] : layer_precisions) {
     options.layer_precisions.emplace_back(pattern, parse_precision(name));
   }

@@ -161,6 +161,9 @@ struct BuildOptions {
   int timing_repeats = 1;
   /// Whether a GPU may run independent layers side by side.
   bool overlap_layers = true;
+  /// How many contexts will share the GPU at once. Above 1, tactics are chosen for their throughput
+  /// together, and a run alone is slower.
+  int tune_streams = 1;
 };
 
 struct LoadOptions {

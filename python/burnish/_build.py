@@ -51,6 +51,7 @@ def build(
     reuse: Path | None = None,
     retune: bool = True,
     layer_tactics: Mapping[str, str] | None = None,
+    tune_streams: int = 1,
 ) -> Engine:
     """Optimizes an ONNX model and tunes it for one device.
 
@@ -82,6 +83,8 @@ def build(
         reuse: An earlier engine file. Its tactics compete again, and lose only to a clear win.
         retune: If false, the tactics of `reuse` are taken as they are.
         layer_tactics: By pattern of layer or node names, the tactic that those layers must take.
+        tune_streams: How many runs will share the GPU at once. Above 1, tactics are chosen for
+            their throughput together, and a run alone is slower.
     """
     check_use(quantize, calibration, calibration_method)
     network = native_network(model)
@@ -108,6 +111,7 @@ def build(
             reuse=reuse,
             retune=retune,
             layer_tactics=layer_tactics,
+            tune_streams=tune_streams,
         )
         ranges = known_ranges(calibration)
         if ranges is None:

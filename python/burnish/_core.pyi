@@ -144,6 +144,7 @@ class BuildOptions:
         reuse: _Path,
         retune: bool,
         layer_tactics: Sequence[tuple[str, str]],
+        tune_streams: int,
         /,
     ) -> BuildOptions: ...
 

@@ -46,4 +46,5 @@ def native_options(report: Report, **given: Any) -> _core.BuildOptions:
         check.path("reuse", option("reuse") or ""),
         bool(option("retune", True)),
         list(check.texts_by_name("layer_tactics", option("layer_tactics")).items()),
+        check.count("tune_streams", option("tune_streams", 1)),
     )

@@ -144,6 +144,7 @@ std::vector<std::string> to_flags(const BuildOptions& options) {
     add("optimization-level", options.optimization_level);
   if (options.workspace_limit != plain.workspace_limit)
     add("workspace-limit", options.workspace_limit);
+  if (options.tune_streams != plain.tune_streams) add("tune-streams", options.tune_streams);
   for (const std::string& library : options.disabled_libraries) add("disable-library", library);
   if (!options.overlap_layers) flags.emplace_back("--no-overlap");
   return flags;

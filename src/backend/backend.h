@@ -84,9 +84,13 @@ class Stopwatch {
 };
 
 struct SearchOptions {
+  static constexpr int kHighestLevel = 5;
+  static constexpr int kMostStreams = 32;
+
   int level = 3;
   std::size_t workspace_limit = 0;
   std::vector<std::string> disabled_libraries;
+  int streams = 1;
 };
 
 struct Measurement {
@@ -140,9 +144,11 @@ class Backend {
   /// if the tactic is unknown or does not serve the problem here.
   virtual std::shared_ptr<const Routine> prepare(const kernel::Problem& problem, const Sizes& sizes,
                                                  const std::string& tactic, CodeCache& code) = 0;
-  /// Times each routine on random data, and checks its result against the first one's.
+  /// Times each routine on random data, and checks its result against the first one's. A GPU
+  /// runs it on all the `streams` at once.
   virtual std::vector<Measurement> measure(const kernel::Problem& problem, const Sizes& sizes,
-                                           std::span<const Routine* const> routines) = 0;
+                                           std::span<const Routine* const> routines,
+                                           int streams) = 0;
   /// Frees what `measure` keeps between problems.
   virtual void end_tuning() {}
 

@@ -67,11 +67,12 @@ inline Offset<schema::Pair> encode_pair(FlatBufferBuilder& out, const std::strin
 inline Offset<schema::Search> encode_search(FlatBufferBuilder& out,
                                             const backend::SearchOptions& search) {
   return schema::CreateSearch(out, search.level, search.workspace_limit,
-                              out.CreateVectorOfStrings(search.disabled_libraries));
+                              out.CreateVectorOfStrings(search.disabled_libraries), search.streams);
 }
 
 inline backend::SearchOptions decode_search(const schema::Search& stored) {
-  return {stored.level(), stored.workspace_limit(), strings(stored.disabled_libraries())};
+  return {stored.level(), stored.workspace_limit(), strings(stored.disabled_libraries()),
+          stored.streams()};
 }
 
 inline Facts decode_pairs(const flatbuffers::Vector<Offset<schema::Pair>>& stored) {

@@ -44,7 +44,7 @@ void check_timing_cache_path(const std::filesystem::path& path) {
 }
 
 void check_options(const BuildOptions& options) {
-  constexpr int kHighestLevel = 5;
+  constexpr int kHighestLevel = backend::SearchOptions::kHighestLevel;
   if (options.optimization_level < 0 || options.optimization_level > kHighestLevel) {
     fail("the optimization level is {}; use 0 to {}", options.optimization_level, kHighestLevel);
   }
@@ -63,6 +63,9 @@ void check_options(const BuildOptions& options) {
       fail("the calibration of \"{}\" is negative or not finite; calibrate again", name);
     }
   }
+  if (constexpr int kMost = backend::SearchOptions::kMostStreams;
+      options.tune_streams < 1 || options.tune_streams > kMost)
+    fail("an engine cannot be tuned for {} streams; use 1 to {}", options.tune_streams, kMost);
   if (options.timing_repeats < 1)
     fail("the timing repeats are {}; use 1 or more", options.timing_repeats);
   if (!options.retune && options.reuse.empty())

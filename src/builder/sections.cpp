@@ -45,7 +45,8 @@ BuildOptions decode_options(const schema::Options& stored) {
                        .io_formats = pairs(*stored.io_formats()),
                        .optimization_level = search.level,
                        .workspace_limit = search.workspace_limit,
-                       .disabled_libraries = search.disabled_libraries};
+                       .disabled_libraries = search.disabled_libraries,
+                       .tune_streams = search.streams};
   for (const schema::Pair* pair : *stored.layer_precisions()) {
     options.layer_precisions.emplace_back(pair->name()->str(),
                                           parse_precision(pair->value()->str()));
@@ -211,7 +212,7 @@ class ModelEncoder {
     const auto lifted = all(options.lifted_layers);
     const auto tactics = encode_pairs(out_, options.layer_tactics);
     backend::SearchOptions search{options.optimization_level, options.workspace_limit,
-                                  options.disabled_libraries};
+                                  options.disabled_libraries, options.tune_streams};
     std::ranges::sort(search.disabled_libraries);
     return schema::CreateOptions(out_, precision, layers, formats, encode_search(out_, search),
                                  profiles, padded, in_place, keeps_weights_apart, quantize,
@@ -258,6 +259,11 @@ class ModelDecoder {
     for (const schema::Profile* profile : *stored_.profiles()) add(*profile);
     require(!model_.profiles.empty(), "it has no profile");
     model_.search = decode_search(*stored_.options()->search());
+    require(model_.search.level >= 0 &&
+                model_.search.level <= backend::SearchOptions::kHighestLevel &&
+                model_.search.streams >= 1 &&
+                model_.search.streams <= backend::SearchOptions::kMostStreams,
+            "its search options are out of range");
     model_.options = decode_options(*stored_.options());
     model_.keeps_weights_apart = stored_.options()->keeps_weights_apart();
     return std::move(model_);

@@ -84,6 +84,7 @@ size_t Tuner::add(const kernel::Problem& problem, const Sizes& opt, const std::s
     sizes[symbol.name()] = evaluate(symbol, opt);
     text += fmt::format("\n{}={}", symbol.name(), sizes[symbol.name()]);
   }
+  if (search_.streams > 1) text += fmt::format("\nstreams {}", search_.streams);
   if (!timed) text += "\nuntimed";
   if (!forced.empty()) text += "\nforced " + forced;
   const auto [entry, added] = numbers_.try_emplace(digest(text), tasks_.size());
@@ -165,10 +166,9 @@ void Tuner::prepare_all(const std::string& phase) {
 }
 
 std::vector<std::string> Tuner::on_offer(const Task& task) const {
-  constexpr int kHighestLevel = 5;
   std::vector<std::string> tactics = backend_.candidates(*task.problem, task.sizes, search_);
   backend::SearchOptions widest = search_;
-  widest.level = kHighestLevel;
+  widest.level = backend::SearchOptions::kHighestLevel;
   for (std::string& tactic : backend_.candidates(*task.problem, task.sizes, widest)) {
     if (std::ranges::count(tactics, tactic) == 0) tactics.push_back(std::move(tactic));
   }
@@ -322,9 +322,10 @@ std::vector<backend::Measurement> Tuner::measure(const Task& task,
   std::vector<const backend::Routine*> routines;
   routines.reserve(runners.size());
   for (const Candidate* runner : runners) routines.push_back(runner->routine.get());
-  std::vector<backend::Measurement> means = backend_.measure(*task.problem, task.sizes, routines);
+  std::vector<backend::Measurement> means =
+      backend_.measure(*task.problem, task.sizes, routines, search_.streams);
   for (int repeat = 2; repeat <= guidance_.timing_repeats; ++repeat) {
-    const auto again = backend_.measure(*task.problem, task.sizes, routines);
+    const auto again = backend_.measure(*task.problem, task.sizes, routines, search_.streams);
     for (size_t i = 0; i < means.size(); ++i) {
       if (!again[i].microseconds) means[i] = again[i];
       if (std::optional<double>& mean = means[i].microseconds)

@@ -211,9 +211,9 @@ class Backend final : public backend::Backend {
   }
 
   /// The routines take turns, so that other load on the machine slows them alike.
-  std::vector<backend::Measurement> measure(
-      const kernel::Problem& problem, const Sizes& sizes,
-      std::span<const backend::Routine* const> routines) override {
+  std::vector<backend::Measurement> measure(const kernel::Problem& problem, const Sizes& sizes,
+                                            std::span<const backend::Routine* const> routines,
+                                            int /*streams*/) override {
     constexpr int kRounds = 5;
     constexpr double kMostMilliseconds = 200;
     // A code may come out one step away.

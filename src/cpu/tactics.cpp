@@ -11,7 +11,7 @@
 namespace burnish::cpu {
 namespace {
 
-constexpr int kHighestLevel = 5;
+constexpr int kHighestLevel = backend::SearchOptions::kHighestLevel;
 
 /// The tactic that serves the problem whatever its sizes, and sums in the plain way.
 std::string plain_tactic(const kernel::Problem& problem, const Simd& simd) {

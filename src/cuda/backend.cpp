@@ -121,8 +121,7 @@ class CudaBackend final : public backend::Backend {
 
   void switch_stream(Stream next) override {
     // The earlier stream may no longer exist, so there is nothing to record an event on.
-    const ContextScope scope(gpu_.context);
-    if (!is_capturing(next)) wait_for_context();
+    if (!is_capturing(next)) wait_for_context(gpu_);
   }
 
   bool is_capturing(Stream stream) override {
@@ -150,7 +149,8 @@ class CudaBackend final : public backend::Backend {
     const size_t count = kOwnTactics.at(options.level);
     const bool anchored = problem.product() != nullptr || problem.attention() != nullptr;
     std::vector<std::string> names =
-        own_tactics(problem, sizes, gpu_.hardware, anchored ? count : (count + 1) / 2);
+        own_tactics(problem, sizes, gpu_.hardware, anchored ? count : (count + 1) / 2,
+                    options.level == 0 ? 1 : options.streams);
     const ContextScope scope(gpu_.context);
     for (const std::unique_ptr<Rival>& rival : rivals_) {
       if (options.level == 0 || std::ranges::count(options.disabled_libraries, rival->name()) > 0)
@@ -179,13 +179,13 @@ class CudaBackend final : public backend::Backend {
     return std::make_shared<OwnRoutine>(gpu_, generate(problem, tactic, gpu_.hardware), code);
   }
 
-  std::vector<backend::Measurement> measure(
-      const kernel::Problem& problem, const Sizes& sizes,
-      std::span<const backend::Routine* const> routines) override {
+  std::vector<backend::Measurement> measure(const kernel::Problem& problem, const Sizes& sizes,
+                                            std::span<const backend::Routine* const> routines,
+                                            int streams) override {
     const std::scoped_lock lock(tuning_);
     const ContextScope scope(gpu_.context);
     if (!bench_) bench_ = std::make_unique<TestBench>(gpu_, support_, tuning_bytes_);
-    return bench_->measure(problem, sizes, routines);
+    return bench_->measure(problem, sizes, routines, streams);
   }
 
   void end_tuning() override {
@@ -247,8 +247,7 @@ std::shared_ptr<backend::Backend> create_backend(int device, size_t tuning_bytes
 
 void wait_for_device(int device) {
   require_device(device);
-  const ContextScope scope(Gpu(device).context);
-  wait_for_context();
+  wait_for_context(Gpu(device));
 }
 
 void download(const TensorView& source, const TensorView& target) {

@@ -42,10 +42,9 @@ Shared<CUgraph> capture_graph(const Gpu& gpu, const std::function<void(CUstream)
   return graph;
 }
 
-void wait_for_context() {
-  CUcontext context = nullptr;
-  check(driver().cuCtxGetCurrent(&context), "reading the current context");
-  const std::scoped_lock turn(turns_in(context));
+void wait_for_context(const Gpu& gpu) {
+  const ContextScope scope(gpu.context);
+  const std::scoped_lock turn(turns_in(gpu.context));
   check(driver().cuCtxSynchronize(), "waiting for the GPU");
 }
 

@@ -12,8 +12,8 @@ namespace burnish::cuda {
 /// this library broke the capture.
 Shared<CUgraph> capture_graph(const Gpu& gpu, const std::function<void(CUstream)>& work);
 
-/// Waits for all the work in the current context.
-void wait_for_context();
+/// Waits for all the work in the GPU's context.
+void wait_for_context(const Gpu& gpu);
 
 /// Whether BURNISH_CUDA_GRAPHS lets runs be captured.
 bool may_capture_runs();

@@ -199,8 +199,8 @@ class CublasRoutine final : public LibraryProduct {
   /// The library loads a kernel at its first launch, which takes milliseconds. Launching into a
   /// graph that never runs moves that from a call at some new shape to now.
   void load_kernels(const Gpu& gpu, const Sizes& sizes) const {
-    static std::mutex one_capture;
-    const std::scoped_lock lock(one_capture);
+    static std::mutex one_workspace;
+    const std::scoped_lock lock(one_workspace);
     const std::shared_ptr<void> memory = gpu.allocate(workspace_);
     void* const any = memory.get();
     const LibraryLaunch call = bind(

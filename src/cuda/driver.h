@@ -23,7 +23,7 @@ namespace burnish::cuda {
   X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) X(cuModuleLoadData) X(cuModuleUnload) \
   X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuLaunchKernelEx) X(cuGraphInstantiateWithFlags) \
   X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphExecKernelNodeSetParams) \
-  X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col)
+  X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col) X(cuStreamWaitEvent)
 // clang-format on
 
 struct Driver {

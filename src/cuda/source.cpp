@@ -25,6 +25,39 @@ std::vector<Schedule> schedules(const kernel::Problem& problem, const Hardware& 
   return fused_schedules(problem, hardware);
 }
 
+std::vector<std::string> likeliest(const kernel::Problem& problem, const Sizes& sizes,
+                                   const Hardware& hardware, size_t count) {
+  const std::vector<Schedule> all = schedules(problem, hardware);
+  std::multimap<double, const Schedule*> ranked;
+  for (const Schedule& schedule : all) {
+    if (const double cost = schedule.cost(sizes); cost != INFINITY) ranked.emplace(cost, &schedule);
+  }
+  const auto leader = std::ranges::find_if(ranked, [](auto& at) { return at.second->can_lead; });
+  if (leader == ranked.end()) return {};
+  const double best = ranked.begin()->first;
+  // A short search leaves out what the cost model puts far behind a tactic of the other kind.
+  const auto is_outclassed = [&](double cost, const Schedule& schedule) {
+    constexpr size_t kShortSearch = 8;
+    return count <= kShortSearch && schedule.can_lead != ranked.begin()->second->can_lead &&
+           cost > 1.4 * best;
+  };
+  // Tactics that differ only after the slash are close kin. Two of them say enough about the rest.
+  std::map<std::string, int> kin;
+  std::array<size_t, 2> room{count * 5 / 8, count};
+  std::vector<std::string> names;
+  const auto add = [&](const Schedule& schedule) {
+    size_t& left = room.at(schedule.can_lead ? 1 : 0);
+    if (left == 0 || ++kin[schedule.name.substr(0, schedule.name.find('/'))] > 2) return;
+    --left;
+    names.push_back(schedule.name);
+  };
+  add(*leader->second);
+  for (const auto& [cost, schedule] : ranked) {
+    if (schedule != leader->second && !is_outclassed(cost, *schedule)) add(*schedule);
+  }
+  return names;
+}
+
 }  // namespace
 
 kernel::Target target_of(const Hardware& hardware) {
@@ -57,34 +90,17 @@ Passes passes_of(const KernelSource& source, const Sizes& sizes) {
 }
 
 std::vector<std::string> own_tactics(const kernel::Problem& problem, const Sizes& sizes,
-                                     const Hardware& hardware, size_t count) {
-  const std::vector<Schedule> all = schedules(problem, hardware);
-  std::multimap<double, const Schedule*> ranked;
-  for (const Schedule& schedule : all) {
-    if (const double cost = schedule.cost(sizes); cost != INFINITY) ranked.emplace(cost, &schedule);
-  }
-  const auto leader = std::ranges::find_if(ranked, [](auto& at) { return at.second->can_lead; });
-  if (leader == ranked.end()) return {};
-  const double best = ranked.begin()->first;
-  // A short search leaves out what the cost model puts far behind a tactic of the other kind.
-  const auto is_outclassed = [&](double cost, const Schedule& schedule) {
-    constexpr size_t kShortSearch = 8;
-    return count <= kShortSearch && schedule.can_lead != ranked.begin()->second->can_lead &&
-           cost > 1.4 * best;
-  };
-  // Tactics that differ only after the slash are close kin. Two of them say enough about the rest.
-  std::map<std::string, int> kin;
-  std::array<size_t, 2> room{count * 5 / 8, count};
-  std::vector<std::string> names;
-  const auto add = [&](const Schedule& schedule) {
-    size_t& left = room.at(schedule.can_lead ? 1 : 0);
-    if (left == 0 || ++kin[schedule.name.substr(0, schedule.name.find('/'))] > 2) return;
-    --left;
-    names.push_back(schedule.name);
-  };
-  add(*leader->second);
-  for (const auto& [cost, schedule] : ranked) {
-    if (schedule != leader->second && !is_outclassed(cost, *schedule)) add(*schedule);
+                                     const Hardware& hardware, size_t count, int streams) {
+  std::vector<std::string> names = likeliest(problem, sizes, hardware, count);
+  if (streams == 1) return names;
+  Hardware share = hardware;
+  constexpr int kLargestCluster = 8;
+  share.multiprocessors = std::max(hardware.multiprocessors / streams, kLargestCluster);
+  const std::vector<Schedule> offered = schedules(problem, hardware);
+  for (std::string& name : likeliest(problem, sizes, share, count)) {
+    if (std::ranges::count(names, name) == 0 &&
+        std::ranges::count(offered, name, &Schedule::name) > 0)
+      names.push_back(std::move(name));
   }
   return names;
 }

@@ -77,9 +77,10 @@ struct KernelSource {
 Passes passes_of(const KernelSource& source, const Sizes& sizes);
 
 /// By the cost model's rank: at most `count` tactics that may lead, one of which comes first, and
-/// fewer of those that use the copy engine or spread a reduction over a cluster.
+/// fewer of those that use the copy engine or spread a reduction over a cluster. With several
+/// `streams`, as many again follow that suit one stream's share of the card.
 std::vector<std::string> own_tactics(const kernel::Problem& problem, const Sizes& sizes,
-                                     const Hardware& hardware, size_t count);
+                                     const Hardware& hardware, size_t count, int streams = 1);
 
 /// Throws Error if the tactic does not serve this problem on this card.
 KernelSource generate(const kernel::Problem& problem, const std::string& tactic,

@@ -62,17 +62,29 @@ char* TestBench::reserve(size_t bytes) {
   return static_cast<char*>(memory_.get());
 }
 
-double TestBench::time(LaunchList& list) {
-  // The eviction also keeps the GPU busy while the graph is being launched.
-  support_.evict(zeros_.get(), zero_bytes_, stream_.get());
-  check(driver().cuEventRecord(start_.get(), stream_.get()), "timing a tactic");
-  list.run({}, stream_.get());
-  check(driver().cuEventRecord(end_.get(), stream_.get()), "timing a tactic");
+double TestBench::time(const Lists& lists) {
+  const Driver& cu = driver();
+  const size_t beside = lists.size() - 1;
+  while (lanes_.size() < beside) lanes_.push_back({gpu_.create_stream(), gpu_.create_event()});
+  // The eviction also keeps the GPU busy while the graphs are being launched.
+  for (size_t i = 0; i < lists.size(); ++i)
+    support_.evict(zeros_.get(), zero_bytes_, stream_.get());
+  check(cu.cuEventRecord(start_.get(), stream_.get()), "timing a tactic");
+  lists.back()->run({}, stream_.get());
+  for (size_t i = 0; i < beside; ++i) {
+    CUstream stream = lanes_[i].stream.get();
+    check(cu.cuStreamWaitEvent(stream, start_.get(), 0), "timing a tactic");
+    lists[i]->run({}, stream);
+    check(cu.cuEventRecord(lanes_[i].end.get(), stream), "timing a tactic");
+    check(cu.cuStreamWaitEvent(stream_.get(), lanes_[i].end.get(), 0), "timing a tactic");
+  }
+  check(cu.cuEventRecord(end_.get(), stream_.get()), "timing a tactic");
   return milliseconds_between(start_.get(), end_.get());
 }
 
 std::vector<backend::Measurement> TestBench::measure(
-    const Problem& problem, const Sizes& sizes, std::span<const backend::Routine* const> routines) {
+    const Problem& problem, const Sizes& sizes, std::span<const backend::Routine* const> routines,
+    int streams) {
   std::vector<size_t> bytes;
   size_t total = 0;
   for (const kernel::Slot& slot : problem.slots)
@@ -82,9 +94,9 @@ std::vector<backend::Measurement> TestBench::measure(
       std::clamp<size_t>((size_t{256} << 20U) / std::max<size_t>(total, 1), 3, 16);
   const int written = problem.written_slot();
   const size_t available = room();
-  const size_t operands = total + bytes[written];
+  const size_t operands = total + streams * bytes[written];
   const auto fits = [&](const backend::Routine* routine) {
-    return operands + aligned(routine->workspace(sizes)) <= available;
+    return operands + streams * aligned(routine->workspace(sizes)) <= available;
   };
   if (!fits(routines.front())) {
     fail<OutOfMemoryError>("timing it takes {} KiB, and {} KiB are left", operands >> 10U,
@@ -94,7 +106,7 @@ std::vector<backend::Measurement> TestBench::measure(
   for (const backend::Routine* routine : routines) {
     if (fits(routine)) workspace = std::max(workspace, aligned(routine->workspace(sizes)));
   }
-  size_t needed = operands + workspace;
+  size_t needed = operands + streams * workspace;
   std::vector<size_t> copies(bytes.size(), 1);
   for (size_t slot = 0; slot < bytes.size(); ++slot) {
     if (problem.slots[slot].role != kernel::Role::weight || bytes[slot] >= gpu_.l2_bytes) continue;
@@ -103,10 +115,10 @@ std::vector<backend::Measurement> TestBench::measure(
   }
 
   char* const scratch = reserve(needed);
-  char* const expected = scratch + workspace;
-  char* next = expected + bytes[written];
-  std::vector<backend::Call> calls(repeats,
-                                   {nullptr, {}, std::vector<int>(bytes.size(), -1), scratch});
+  // The results of the streams after the first follow it.
+  char* const expected = scratch + streams * workspace;
+  char* next = expected + streams * bytes[written];
+  std::vector<backend::Call> calls(repeats, {nullptr, {}, std::vector<int>(bytes.size(), -1)});
   for (size_t slot = 0; slot < bytes.size(); next += bytes[slot] * copies[slot], ++slot) {
     const DType dtype = problem.slots[slot].dtype;
     support_.fill_random(next, dtype,
@@ -126,17 +138,24 @@ std::vector<backend::Measurement> TestBench::measure(
   const kernel::Slot& output = problem.slots[written];
 
   std::vector<backend::Measurement> measurements(routines.size());
-  std::vector<std::unique_ptr<LaunchList>> lists(routines.size());
+  std::vector<Lists> lists(routines.size());
   for (size_t i = 0; i < routines.size(); ++i) {
-    for (backend::Call& call : calls) call.routine = routines[i];
     try {
       if (!fits(routines[i])) fail<OutOfMemoryError>("its workspace does not fit the memory left");
       // All ones is a NaN in every float type, so an element that is left unwritten shows.
       check(driver().cuMemsetD8Async(device_address(result), 0xFF, bytes[written], stream_.get()),
             "checking a tactic");
-      auto list = std::make_unique<LaunchList>(gpu_, calls, sizes,
-                                               backend::LinkOptions{.side_by_side = false});
-      list->run({}, stream_.get());
+      Lists ready;
+      for (int stream = 0; stream < streams; ++stream) {
+        for (backend::Call& call : calls) {
+          call.routine = routines[i];
+          call.workspace = scratch + stream * workspace;
+          call.pointers[written] = stream == 0 ? result : expected + stream * bytes[written];
+        }
+        ready.push_back(std::make_unique<LaunchList>(gpu_, calls, sizes,
+                                                     backend::LinkOptions{.side_by_side = false}));
+      }
+      ready.front()->run({}, stream_.get());
       if (i == 0)
         check(driver().cuMemcpyAsync(device_address(expected), device_address(result),
                                      bytes[written], stream_.get()),
@@ -145,8 +164,12 @@ std::vector<backend::Measurement> TestBench::measure(
                                             evaluate(output.elements, sizes), stream_.get());
       if (!(error <= tolerance(problem)))
         fail<Error>("its result differs from the first tactic's by {:.2g}", error);
-      list->run({}, stream_.get());
-      lists[i] = std::move(list);
+      // A list's second run captures its graph.
+      for (const auto& list : ready) {
+        if (list != ready.front()) list->run({}, stream_.get());
+        list->run({}, stream_.get());
+      }
+      lists[i] = std::move(ready);
     } catch (const Error& error) {
       // A fault on the GPU ruins the context, and must not pass for one bad tactic.
       check(driver().cuStreamSynchronize(stream_.get()), "trying a tactic");
@@ -161,8 +184,8 @@ std::vector<backend::Measurement> TestBench::measure(
   double best = INFINITY;
   for (int round = 0; round < kRounds; ++round) {
     for (size_t i = 0; i < routines.size(); ++i) {
-      if (!lists[i] || (round >= 2 && std::ranges::min(samples[i]) > 1.3 * best)) continue;
-      best = std::min(best, samples[i].emplace_back(time(*lists[i])));
+      if (lists[i].empty() || (round >= 2 && std::ranges::min(samples[i]) > 1.3 * best)) continue;
+      best = std::min(best, samples[i].emplace_back(time(lists[i])));
     }
   }
   for (size_t i = 0; i < routines.size(); ++i) {

@@ -177,7 +177,7 @@ TEST(Cpu, MeasureRejectsARoutineThatDisagreesWithTheFirst) {
   const auto wrong = prepare(problem_of("tanh"));
   const std::array routines{right.get(), wrong.get(), right.get()};
   const std::vector<backend::Measurement> measured =
-      backend->measure(problem_of("exp"), {}, routines);
+      backend->measure(problem_of("exp"), {}, routines, 1);
   ASSERT_EQ(measured.size(), 3U);
   EXPECT_TRUE(measured[0].microseconds && measured[2].microseconds);
   EXPECT_FALSE(measured[1].microseconds);

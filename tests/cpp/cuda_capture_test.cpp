@@ -9,8 +9,6 @@ namespace {
 
 /// Stands in for a library that sets a byte, and for the thread that waits meanwhile.
 struct Disturbed final : Routine {
-  size_t workspace(const Sizes& /*sizes*/) const override { return 0; }
-
   void emit(const backend::Call& call, const Sizes& /*sizes*/, Launches& launches) const override {
     launches.emplace_back([this, byte = device_address(call.pointers[0])](CUstream stream) {
       if (is_capturing(stream) && ++captures == 1) driver().cuCtxSynchronize();

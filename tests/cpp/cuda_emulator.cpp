@@ -139,9 +139,10 @@ class EmulatedCuda final : public backend::Backend {
     return std::make_shared<EmulatedRoutine>(cuda::generate(problem, tactic, kHardware));
   }
 
-  std::vector<backend::Measurement> measure(
-      const kernel::Problem& /*problem*/, const Sizes& /*sizes*/,
-      std::span<const backend::Routine* const> /*routines*/) override {
+  std::vector<backend::Measurement> measure(const kernel::Problem& /*problem*/,
+                                            const Sizes& /*sizes*/,
+                                            std::span<const backend::Routine* const> /*routines*/,
+                                            int /*streams*/) override {
     fail<Error>("the emulator keeps no time");
   }
 

@@ -81,9 +81,10 @@ struct FakeBackend : backend::Backend {
     return std::make_shared<FakeRoutine>(*tactic, key);
   }
 
-  std::vector<backend::Measurement> measure(
-      const kernel::Problem& problem, const Sizes& sizes,
-      std::span<const backend::Routine* const> routines) override {
+  std::vector<backend::Measurement> measure(const kernel::Problem& problem, const Sizes& sizes,
+                                            std::span<const backend::Routine* const> routines,
+                                            int streams) override {
+    last_streams = streams;
     std::vector<std::string>& race = races.emplace_back();
     std::vector<backend::Measurement> results;
     for (const backend::Routine* routine : routines) {
@@ -107,6 +108,7 @@ struct FakeBackend : backend::Backend {
 
   std::vector<FakeTactic> tactics;
   std::string hardware;
+  int last_streams = 0;
   /// The tactics of each call to `measure`.
   std::vector<std::vector<std::string>> races;
   kernel::Target wants;

@@ -104,6 +104,19 @@ TEST_F(Tuner, RacesAreRepeatedOnRequest) {
   EXPECT_EQ(backend->races.size(), 3);
 }
 
+TEST_F(Tuner, EachNumberOfStreamsHasRecordsOfItsOwn) {
+  const builder::Tuning alone = tune()->tuning;
+  EXPECT_EQ(backend->last_streams, 1);
+  build.tune_streams = 4;
+  tactics[1].microseconds = 20;
+  const auto shared = tune(alone);
+  EXPECT_EQ(backend->last_streams, 4);
+  EXPECT_EQ(winner(shared), "own");
+  build.tune_streams = 1;
+  EXPECT_EQ(winner(tune(shared->tuning)), "fast");
+  EXPECT_THAT(backend->races, IsEmpty());
+}
+
 TEST_F(Tuner, EachPartOfARangeGetsItsOwnChoiceAndNoShapeTunes) {
   backend = std::make_shared<FakeBackend>(
       std::vector<FakeTactic>{{.name = "light", .microseconds_per_element = 1}, {"heavy", 200}});

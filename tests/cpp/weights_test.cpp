@@ -31,11 +31,11 @@ struct FakeGpu : FakeBackend {
     return {.vector_operands = true, .overlaps_products = true};
   }
   size_t free_memory() override { return free; }
-  std::vector<backend::Measurement> measure(
-      const kernel::Problem& problem, const Sizes& sizes,
-      std::span<const backend::Routine* const> routines) override {
+  std::vector<backend::Measurement> measure(const kernel::Problem& problem, const Sizes& sizes,
+                                            std::span<const backend::Routine* const> routines,
+                                            int streams) override {
     if (!can_time) fail<OutOfMemoryError>("no room to time it");
-    return FakeBackend::measure(problem, sizes, routines);
+    return FakeBackend::measure(problem, sizes, routines, streams);
   }
 
   size_t free = size_t{1} << 30U;

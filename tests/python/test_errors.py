@@ -128,6 +128,8 @@ def test_misusing_a_context(mlp):
         ({"shapes": {"x": "1x32"}}, "such as"),
         ({"threads": -1}, "threads"),
         ({"optimization_level": 9}, "level"),
+        ({"tune_streams": 0}, "1 to 32"),
+        ({"tune_streams": 33}, "1 to 32"),
         ({"disabled_libraries": ["mkl"]}, "mkl"),
     ],
     ids=str,

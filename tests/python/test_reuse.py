@@ -50,6 +50,17 @@ def test_a_flag_wins_over_the_old_engines_option(device):
     assert json_of("inspect old.engine")["precision"] == "fp32"
 
 
+def test_tuning_for_several_streams_is_right_and_is_kept_in_the_file(device):
+    line = f"build m.onnx --device {device} --reuse"
+    log = call(f"{line} old.engine -o four.engine --tune-streams 4 -v").stderr
+    assert "rejected" not in log
+    assert "--tune-streams=4" in json_of("inspect four.engine")["flags"]
+    engine = burnish.load("four.engine", device=device, tune="error")
+    assert_matches(engine.run(images(1)[0]), reference(RESIDUAL, images(1)[0]), "fp16")
+    call(f"{line} four.engine -o again.engine --no-retune")
+    assert Path("again.engine").read_bytes() == Path("four.engine").read_bytes()
+
+
 def test_a_forced_tactic_is_kept_in_the_file(device, old):
     line = f"build m.onnx -o new.engine --device {device} --reuse old.engine --no-retune --layers"
     error = call(f"{line} --layer-tactic /again=absent", 2).stderr
