@@ -21,8 +21,10 @@ kernel::Product across_groups(kernel::Product product) {
 
 class DepthwiseRoutine final : public Routine {
  public:
-  DepthwiseRoutine(const kernel::Problem& problem, const Blocking& blocking, const Simd& simd)
+  DepthwiseRoutine(const kernel::Problem& problem, const Blocking& blocking, bool rolls,
+                   const Simd& simd)
       : simd(simd),
+        rolls(rolls),
         threads(blocking.threads),
         product(*problem.product()),
         group(product.depth.value()),
@@ -45,6 +47,8 @@ class DepthwiseRoutine final : public Routine {
   Job bind(const Sizes& sizes, int threads) const override;
 
   const Simd& simd;
+  /// Whether it takes the loop that keeps the weights in registers, wherever that serves.
+  bool rolls;
   int threads;
   kernel::Product product;
   int64_t group;
@@ -87,6 +91,8 @@ class DepthwiseJob {
       const int64_t first = part_start(rows_, tasks_, task);
       a_.for_each_run(0, first, part_start(rows_, tasks_, task + 1) - first,
                       [&](int64_t row, int64_t count, std::span<const RowTable::Reach> reaches) {
+                        if (routine_.rolls && roll_pixels(slide, row, count, reaches, finisher))
+                          return;
                         run_pixels(slide, row, count, reaches, finisher, scratch);
                       });
     });
@@ -95,6 +101,38 @@ class DepthwiseJob {
  private:
   /// Below this many multiplications, a task costs more to hand over than to do.
   static constexpr int64_t kLeastTaskWork = 1 << 16;
+
+  /// It is false, and does nothing, if more of the run's window than its rim is in the padding.
+  bool roll_pixels(const Slide& slide, int64_t row, int64_t count,
+                   std::span<const RowTable::Reach> reaches, const Finisher& finisher) const {
+    // What this many pixels read stays in the cache from one vector of channels to the next.
+    constexpr int64_t kMostPixels = 16;
+    const auto is_outside = [](const RowTable::Reach& reach) { return reach.begin == reach.end; };
+    const auto* const all = reaches.data();
+    while (!reaches.empty() && is_outside(reaches[1])) reaches = reaches.subspan(kRollTaps);
+    while (!reaches.empty() && is_outside(reaches[reaches.size() - 2]))
+      reaches = reaches.first(reaches.size() - kRollTaps);
+    if (reaches.empty() || reaches[1].begin > 0 || reaches[1].end < count) return false;
+
+    Roll roll{.line_stride =
+                  reaches.size() > kRollTaps ? reaches[kRollTaps].offset - reaches[0].offset : 0,
+              .pixel_stride = reaches[1].offset - reaches[0].offset,
+              .step = routine_.product.window.back().step,
+              .lines = std::ssize(reaches) / kRollTaps,
+              .weights = slide.weights + (reaches.data() - all) * routine_.channels,
+              .tail = finisher.ending(row, 0).tail};
+    const Strips pieces(count, kMostPixels);
+    for (int64_t i = 0; i < pieces.count; ++i) {
+      const int64_t first = pieces.start(i);
+      roll.x = slide.x + reaches[1].offset + first * slide.step;
+      roll.starts_inside = reaches[0].begin <= first && first < reaches[0].end;
+      roll.ends_inside = first + pieces.rows(i) <= reaches[2].end;
+      roll.result =
+          finisher.destination(row + first, 0, {nullptr, 0, pieces.rows(i), routine_.channels});
+      routine_.simd.roll(roll);
+    }
+    return true;
+  }
 
   /// Cuts the run wherever a tap enters or leaves the input.
   void run_pixels(Slide slide, int64_t row, int64_t count, std::span<const RowTable::Reach> reaches,
@@ -168,7 +206,22 @@ bool has_depthwise_routine(const kernel::Problem& problem, const Simd& simd) {
 
 std::shared_ptr<const Routine> depthwise_routine(const kernel::Problem& problem,
                                                  const Blocking& blocking, const Simd& simd) {
-  return std::make_shared<DepthwiseRoutine>(problem, blocking, simd);
+  return std::make_shared<DepthwiseRoutine>(problem, blocking, false, simd);
+}
+
+bool has_roll_routine(const kernel::Problem& problem, const Simd& simd) {
+  const kernel::Product& product = *problem.product();
+  if (!has_depthwise_routine(problem, simd) || product.depth != 1 || product.window.size() > 2)
+    return false;
+  const kernel::WindowAxis& last = product.window.back();
+  return last.size == kRollTaps && last.step <= 2 && last.dilation == 1 &&
+         product.taps() <= kRollTaps * kRollTaps &&
+         Epilogue(problem, true, simd).only_biases_and_clamps();
+}
+
+std::shared_ptr<const Routine> roll_routine(const kernel::Problem& problem,
+                                            const Blocking& blocking, const Simd& simd) {
+  return std::make_shared<DepthwiseRoutine>(problem, blocking, true, simd);
 }
 
 }  // namespace burnish::cpu

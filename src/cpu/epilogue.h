@@ -18,6 +18,14 @@ class Epilogue {
 
   /// Whether the tail is all of it, so that sums go from registers to their place in memory.
   bool is_direct() const { return places_[kTarget].slot >= 0; }
+  /// Whether it is direct, and has neither a scale nor codes.
+  bool is_light() const {
+    return is_direct() && places_[kScale].slot < 0 && tail_.addend_type == DType::float32 &&
+           tail_.codes_type == DType::float32;
+  }
+  bool only_biases_and_clamps() const {
+    return is_light() && places_[kAddend].slot < 0 && tail_.activation == Activation::none;
+  }
   size_t scratch_bytes() const { return is_direct() ? 0 : Machine::scratch_bytes(rest_); }
 
  private:

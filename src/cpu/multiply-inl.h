@@ -56,6 +56,21 @@ HWY_INLINE bool find_rows(const Strip& strip, int64_t tap, const float* (&a)[kRo
   return rows[0] != strip.zeros || std::count(rows, rows + kRows, strip.zeros) < kRows;
 }
 
+/// Adds the terms of one tap, and moves `b` and `prefetch` on.
+template <class T, int kRows, int kVectors>
+HWY_INLINE void add_depth(const float* const (&a)[kRows], int64_t depth, const T*& b,
+                          const char*& prefetch, int64_t prefetch_step,
+                          Vector (&sums)[kRows][kVectors]) {
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < depth; ++k, b += kVectors * kLanes, prefetch += prefetch_step) {
+    __builtin_prefetch(prefetch, 0, 2);
+    Vector row[kVectors];
+    for (int v = 0; v < kVectors; ++v) row[v] = load_widened(b + v * kLanes);
+    BURNISH_EACH(r, kRows, v, kVectors)
+    sums[r][v] = hn::MulAdd(splat(a[r][k]), row[v], sums[r][v]);
+  }
+}
+
 /// For panels whose elements are T.
 template <class T>
 struct FloatLoop {
@@ -75,14 +90,7 @@ struct FloatLoop {
         b += depth * kVectors * kLanes;
         continue;
       }
-#pragma GCC unroll 2
-      for (int64_t k = 0; k < depth; ++k, b += kVectors * kLanes, prefetch += prefetch_step) {
-        __builtin_prefetch(prefetch, 0, 2);
-        Vector row[kVectors];
-        for (int v = 0; v < kVectors; ++v) row[v] = load_widened(b + v * kLanes);
-        BURNISH_EACH(r, kRows, v, kVectors)
-        sums[r][v] = hn::MulAdd(splat(a[r][k]), row[v], sums[r][v]);
-      }
+      add_depth(a, depth, b, prefetch, prefetch_step, sums);
     }
     // Adding earlier sums last keeps the rounding error of a long product small.
     if (const auto* earlier = static_cast<const float*>(strip.earlier.data)) {

@@ -47,9 +47,11 @@ std::vector<Slab> cut_into_slabs(int64_t taps, int64_t depth, bool corrected, in
 
 class ProductRoutine final : public Routine, public backend::ReversiblePacking {
  public:
-  ProductRoutine(const kernel::Problem& problem, const Blocking& blocking, const Simd& simd)
+  ProductRoutine(const kernel::Problem& problem, const Blocking& blocking, bool sweeps,
+                 const Simd& simd)
       : simd(simd),
         blocking(blocking),
+        sweeps(sweeps),
         product(*problem.product()),
         a(product, true, simd),
         epilogue(problem, false, simd),
@@ -91,6 +93,8 @@ class ProductRoutine final : public Routine, public backend::ReversiblePacking {
 
   const Simd& simd;
   Blocking blocking;
+  /// Whether each strip crosses the panels of a tile, where else each panel passes down the strips.
+  bool sweeps;
   kernel::Product product;
   LeftOperand a;
   Epilogue epilogue;
@@ -125,16 +129,19 @@ class ProductJob {
     constexpr int64_t kRowDepth = 16384;
     streams_ = rows_ == 1 && multiply_.run_row != nullptr && a_.taps() * depth_ <= kRowDepth;
     slabs_ = cut_into_slabs(a_.taps(), depth_, is_corrected(routine.product, simd_),
-                            streams_ ? kRowDepth : routine.blocking.depth);
+                            streams_ || routine.sweeps ? kRowDepth : routine.blocking.depth);
     share_out();
     // A shallow product is limited by its epilogue's memory, which streams best in long rows.
     tile_panels_ =
         std::clamp<int64_t>(routine.blocking.depth / std::max<int64_t>(a_.taps() * depth_, 1), 1,
                             kBlockPoints / kStripRows / simd_.panel_columns);
     if (streams_) tile_panels_ = kBlockPoints / kStripRows / simd_.panel_columns;
+    if (routine.sweeps)
+      tile_panels_ = std::max<int64_t>(routine.blocking.depth / (a_.taps() * depth_), 1);
     const int64_t task_rows = ceil_div(rows_, row_parts_);
     registers_ = scratch_.add<std::byte>(static_cast<int64_t>(routine.epilogue.scratch_bytes()));
     table_ = scratch_.add<const float*>(task_rows * a_.taps());
+    if (routine.sweeps) return;
     sums_ =
         scratch_.add<float>(std::max(task_rows * tile_panels_ * simd_.panel_columns, kBlockPoints));
     const int64_t steps = std::ranges::max(slabs_, {}, &Slab::steps).steps();
@@ -229,7 +236,41 @@ class ProductJob {
       tile.first_panel = tile.end_panel;
       tile.end_panel = std::min(tile.first_panel + tile_panels_, end);
       tile.continues = tile.end_panel < end;
-      for (const Slab& slab : slabs_) add_slab(tile, slab, finisher, scratch);
+      if (routine_.sweeps) {
+        sweep(tile, finisher, scratch);
+      } else {
+        for (const Slab& slab : slabs_) add_slab(tile, slab, finisher, scratch);
+      }
+    }
+  }
+
+  void sweep(const Tile& tile, const Finisher& finisher, std::byte* scratch) const {
+    // Memory for the results is asked for at least this much of a strip's work before they are due.
+    constexpr int64_t kColumnsAhead = 64;
+    const Panels& panels = b_.panels;
+    const int64_t left = panels.first_column(tile.first_panel);
+    const int64_t columns = std::min(panels.first_column(tile.end_panel), panels.columns) - left;
+    const int64_t steps = a_.taps() * depth_;
+    const Strips strips(tile.rows, kStripRows);
+    const char* weights = tile.b + panels.start(tile.first_panel) * element_bytes_;
+    Strip strip{.tap_stride = tile.rows,
+                .taps = a_.taps(),
+                .depth = depth_,
+                .b = weights,
+                .rows_ahead = kStripRows * ceil_div(kColumnsAhead, columns)};
+    strip.prefetch = weights + steps * columns * element_bytes_;
+    if (tile.continues)
+      strip.prefetch_step =
+          std::min(ceil_div(simd_.panel_columns * element_bytes_, strips.count), kCacheLine);
+    for (int64_t i = 0; i < strips.count; i += strip.count) {
+      strip.count = strips.end_of_equals(i) - i;
+      const int64_t row = tile.first_row + strips.start(i);
+      strip.a = table_.in(scratch) + strips.start(i);
+      strip.ending = finisher.ending(row, left);
+      strip.result = finisher.destination(row, left, {nullptr, 0, strips.rows(i), columns});
+      simd_.sweep(strip);
+      strip.prefetch +=
+          strip.count * (tile.end_panel - tile.first_panel) * steps * strip.prefetch_step;
     }
   }
 
@@ -357,8 +398,23 @@ std::shared_ptr<const Routine> product_routine(const kernel::Problem& problem,
   const kernel::Product& product = *problem.product();
   const bool has_faster =
       product.dtype == DType::uint8 && !product.shifted && simd.for_unsigned != nullptr;
-  return std::make_shared<ProductRoutine>(problem, blocking,
+  return std::make_shared<ProductRoutine>(problem, blocking, false,
                                           has_faster ? *simd.for_unsigned : simd);
+}
+
+bool has_sweep_routine(const kernel::Problem& problem, const Simd& simd) {
+  // It sums without slabs, so the rounding error grows with the depth.
+  constexpr int64_t kMostDepth = 1024;
+  const kernel::Product& product = *problem.product();
+  return product.dtype == DType::float32 && provably_le(1, product.depth) &&
+         provably_le(product.depth * product.taps(), kMostDepth) &&
+         provably_multiple(product.columns, simd.lanes) &&
+         Epilogue(problem, false, simd).is_light();
+}
+
+std::shared_ptr<const Routine> sweep_routine(const kernel::Problem& problem,
+                                             const Blocking& blocking, const Simd& simd) {
+  return std::make_shared<ProductRoutine>(problem, blocking, true, simd);
 }
 
 }  // namespace burnish::cpu

@@ -111,6 +111,7 @@ constexpr int64_t tasks_for(int threads) { return threads == 1 ? 1 : 4 * threads
 /// What the tuner chooses for a product.
 struct Blocking {
   /// Of a slab: as much of a panel as stays in the cache while every strip of a task reads it.
+  /// A sweep crosses as many panels as have this depth together.
   int64_t depth = 512;
   /// The most in a task, which should stay in the cache from one panel to the next. For Winograd's
   /// method these are tiles.
@@ -123,6 +124,9 @@ std::shared_ptr<const Routine> fused_routine(const kernel::Problem& problem, con
                                              const Simd& simd);
 std::shared_ptr<const Routine> product_routine(const kernel::Problem& problem,
                                                const Blocking& blocking, const Simd& simd);
+bool has_sweep_routine(const kernel::Problem& problem, const Simd& simd);
+std::shared_ptr<const Routine> sweep_routine(const kernel::Problem& problem,
+                                             const Blocking& blocking, const Simd& simd);
 /// `side` is that of an output tile: 2 or 4.
 bool has_winograd_routine(const kernel::Problem& problem, int64_t side, const Simd& simd);
 std::shared_ptr<const Routine> winograd_routine(const kernel::Problem& problem, int64_t side,
@@ -137,6 +141,9 @@ std::shared_ptr<const Routine> dots_routine(const kernel::Problem& problem, cons
 bool has_depthwise_routine(const kernel::Problem& problem, const Simd& simd);
 std::shared_ptr<const Routine> depthwise_routine(const kernel::Problem& problem,
                                                  const Blocking& blocking, const Simd& simd);
+bool has_roll_routine(const kernel::Problem& problem, const Simd& simd);
+std::shared_ptr<const Routine> roll_routine(const kernel::Problem& problem,
+                                            const Blocking& blocking, const Simd& simd);
 std::shared_ptr<const Routine> attention_routine(const kernel::Problem& problem, const Simd& simd);
 
 }  // namespace burnish::cpu

@@ -15,8 +15,10 @@
 #include <hwy/highway.h>
 
 #include "cpu/coded_weights-inl.h"
+#include "cpu/roll-inl.h"
 #include "cpu/slide-inl.h"
 #include "cpu/small_codes-inl.h"
+#include "cpu/sweep-inl.h"
 #include "cpu/winograd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -296,6 +298,7 @@ std::vector<Simd> make_functions() {
        .lanes = kLanes,
        .panel_columns = kPanelVectors * kLanes,
        .multiply = float_multiplier<float>(),
+       .sweep = sweep,
        .multiply_float16 = float_multiplier<hwy::float16_t>(),
        .multiply_bfloat16 = float_multiplier<hwy::bfloat16_t>(),
        .codes = codes_in_pairs(),
@@ -306,6 +309,7 @@ std::vector<Simd> make_functions() {
        .winograd2_codes = {winograd_input<Pairs, 4>, winograd_output<Integers, 4>},
        .winograd_band = winograd_band,
        .slide = slide,
+       .roll = roll,
        .finish = finish,
        .cube = map<Fn::neg, cube>,
        .soften = soften,

@@ -181,6 +181,30 @@ struct Slide {
   Ending ending;
 };
 
+constexpr int64_t kRollTaps = 3;
+
+/// A depthwise convolution that is kRollTaps wide, at neighbouring pixels:
+///
+///   result[p, c] = Σ over l < lines and t of
+///       x[l * line_stride + (p * step + t - 1) * pixel_stride + c] · weights[l, t, c]
+struct Roll {
+  const float* x = nullptr;
+  int64_t line_stride = 0;
+  int64_t pixel_stride = 0;
+  /// 1 or 2.
+  int64_t step = 1;
+  /// At most kRollTaps.
+  int64_t lines = 0;
+  const float* weights = nullptr;
+  /// Whether the first pixel has its first taps, and the last its last. Else they are padding.
+  bool starts_inside = true;
+  bool ends_inside = true;
+  /// Its columns are whole vectors.
+  Rows result;
+  /// It only adds a bias and clamps.
+  const Tail* tail = nullptr;
+};
+
 struct Simd {
   /// Applies a function to float planes. Booleans are 0 and 1. The result may be an operand.
   using Map = void (*)(const Plane* operands, const Rows& result);
@@ -192,6 +216,9 @@ struct Simd {
   int64_t lanes;
   int64_t panel_columns;
   Multiplier multiply;
+  /// As `multiply`, but over any number of panels, which each strip crosses before the next starts.
+  /// The strip has the whole depth, and a tail that neither scales nor has codes.
+  void (*sweep)(const Strip& strip);
   /// For a few rows, with `b` in 16 bits. They are null where that has no vector form.
   Multiplier multiply_float16;
   Multiplier multiply_bfloat16;
@@ -211,6 +238,7 @@ struct Simd {
   /// vectors, to four.
   void (*winograd_band)(float* sums, int64_t count);
   void (*slide)(const Slide& slide);
+  void (*roll)(const Roll& roll);
   /// Copies sums through a tail.
   void (*finish)(const Plane& sums, const Ending& ending, const Rows& result);
   Map cube;

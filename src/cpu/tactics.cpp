@@ -94,7 +94,9 @@ std::vector<std::string> list_tactics(const kernel::Problem& problem, const Size
   const int64_t depth = evaluate(product->depth, sizes) * product->taps();
   const int64_t work = rows * depth * evaluate(product->batch * product->columns, sizes);
   const bool everything = level == kHighestLevel;
-  if (work < kLeastWork && !everything) return tactics;
+  // A depthwise layer takes several times as long for each multiplication.
+  const bool rolls = level > 0 && has_roll_routine(problem, simd);
+  if (work < (rolls ? kLeastWork / 8 : kLeastWork) && !everything) return tactics;
 
   for (const int64_t side : winograd_sides(problem, sizes, level, simd)) {
     if (level == 0) return {fmt::format("cpu.winograd{}:rows=24", side)};
@@ -107,6 +109,11 @@ std::vector<std::string> list_tactics(const kernel::Problem& problem, const Size
     if (level == 0) return {"cpu.winograd_stem"};
     tactics.emplace_back("cpu.winograd_stem");
   }
+  if (level == 0) return tactics;
+  if (rolls) tactics.emplace_back("cpu.roll");
+  if (tactics.front() == "cpu.panels" && (rows > kStripRows || everything) &&
+      has_sweep_routine(problem, simd))
+    tactics.emplace_back("cpu.sweep:depth=384");
   if (level < 2) return tactics;
   for (int fewer = threads / 2; fewer >= 1 && (work < threads * kThreadWork || everything);
        fewer /= 4)
@@ -130,6 +137,10 @@ std::shared_ptr<const Routine> make_routine(const kernel::Problem& problem, cons
       if (family == "cpu.panels") return product_routine(problem, *blocking, simd);
       if (family == "cpu.depthwise" && has_depthwise_routine(problem, simd))
         return depthwise_routine(problem, *blocking, simd);
+      if (family == "cpu.sweep" && has_sweep_routine(problem, simd))
+        return sweep_routine(problem, *blocking, simd);
+      if (family == "cpu.roll" && has_roll_routine(problem, simd))
+        return roll_routine(problem, *blocking, simd);
       if (family == "cpu.winograd_stem" && has_winograd_stem_routine(problem, simd))
         return winograd_stem_routine(problem, *blocking, simd);
       for (const int64_t side : {2, 4}) {

@@ -82,6 +82,23 @@ HWY_INLINE void add_codes(Vector (&sums)[kRows][kVectors], const Ending& ending)
 }
 
 template <int kRows, int kVectors>
+HWY_INLINE void add_floats(Vector (&sums)[kRows][kVectors], const Tail& tail, int64_t row,
+                           int64_t column) {
+  const int64_t down = tail.addend_stride;
+  const float* addend = static_cast<const float*>(tail.addend) + row * down + column;
+  BURNISH_EACH(r, kRows, v, kVectors)
+  sums[r][v] += hn::LoadU(kFloats, addend + r * down + v * kLanes);
+}
+
+template <int kRows, int kVectors>
+HWY_INLINE void clamp_sums(Vector (&sums)[kRows][kVectors], const Tail& tail) {
+  if (!tail.clamps) return;
+  const Vector low = splat(tail.low);
+  const Vector high = splat(tail.high);
+  BURNISH_EACH(r, kRows, v, kVectors) sums[r][v] = clamp(sums[r][v], low, high);
+}
+
+template <int kRows, int kVectors>
 HWY_INLINE void add_and_clamp(Vector (&sums)[kRows][kVectors], const Ending& ending) {
   const Tail& tail = *ending.tail;
   if (tail.addend_type == DType::uint8) {
@@ -89,16 +106,9 @@ HWY_INLINE void add_and_clamp(Vector (&sums)[kRows][kVectors], const Ending& end
   } else if (tail.addend_type == DType::int8) {
     add_codes<std::int8_t>(sums, ending);
   } else if (tail.addend != nullptr) {
-    const int64_t down = tail.addend_stride;
-    const float* addend =
-        static_cast<const float*>(tail.addend) + ending.row * down + ending.column;
-    BURNISH_EACH(r, kRows, v, kVectors)
-    sums[r][v] += hn::LoadU(kFloats, addend + r * down + v * kLanes);
+    add_floats(sums, tail, ending.row, ending.column);
   }
-  if (!tail.clamps) return;
-  const Vector low = splat(tail.low);
-  const Vector high = splat(tail.high);
-  BURNISH_EACH(r, kRows, v, kVectors) sums[r][v] = clamp(sums[r][v], low, high);
+  clamp_sums(sums, tail);
 }
 
 template <int kRows, int kVectors>

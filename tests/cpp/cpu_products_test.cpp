@@ -164,6 +164,56 @@ TEST(CpuProducts, DepthwiseAndNarrowGroups) {
   }
 }
 
+TEST(CpuProducts, RollingAtEveryKindOfRim) {
+  const std::string clamped = R"(
+    high = constant f32[1,1,1,1] values=[0.5]
+    q = relu s
+    r = min q high
+    )" + kChannelsLast;
+  for (const char* window : {"step=[1,1] dilation=[1,1] before=[1,1] after=[1,1]",
+                             "step=[2,2] dilation=[1,1] before=[1,1] after=[1,1]",
+                             "step=[3,2] dilation=[2,1] before=[2,0] after=[3,2]",
+                             "step=[1,1] dilation=[1,1] before=[4,3] after=[0,0]"}) {
+    const std::string text =
+        conv("f32[n,32,h,w]", 32, "1,3,3", fmt::format("size=[3,3] {} groups=32", window), clamped);
+    for (const auto& [height, width] : {std::pair{1, 1}, {2, 2}, {5, 34}, {23, 35}}) {
+      EXPECT_THAT(check_every_tactic(text, {{"n", 2}, {"h", height}, {"w", width}}),
+                  Contains("cpu.roll"));
+    }
+  }
+  const std::string flat =
+      "size=[1,3] step=[1,1] dilation=[1,1] before=[0,0] after=[0,0] groups=16";
+  const ir::Graph graph = ir::parse_graph(conv("f32[1,16,3,9]", 16, "1,1,3", flat, clamped));
+  const std::vector<Tensor> inputs = random_inputs(graph, {});
+  inputs[0].data<float>()[4] = NAN;
+  EXPECT_THAT(check_every_tactic(graph, inputs), Contains("cpu.roll"));
+}
+
+TEST(CpuProducts, SweepsAtEveryRemainderOfAStripAndAPanel) {
+  for (const char* rest : {"y = relu s", "t = add s r\ny = relu t", "g = sigmoid s\ny = mul s g"}) {
+    for (const auto& [depth, columns] : {std::pair{1, 16}, {24, 48}, {101, 352}}) {
+      const std::string text = fmt::format(R"(
+        x = input f32[n,{0}]
+        r = input f32[n,{1}]
+        w = constant f32[{0},{1}]
+        b = constant f32[1,{1}]
+        p = matmul x w
+        s = add p b
+        {2}
+        return y)",
+                                           depth, columns, rest);
+      for (const int rows : {1, 2, 3, 9, 230})
+        EXPECT_THAT(check_every_tactic(text, {{"n", rows}}), Contains("cpu.sweep"));
+    }
+  }
+  for (const std::string& text :
+       {conv("f32[2,3,9,10]", 32, "3,3,3", kPlain, "r = relu s\n" + kChannelsLast),
+        conv("f32[1,40,5,6]", 160, "20,3,3", kPlain + " groups=2",
+             "r = relu s\n" + kChannelsLast)}) {
+    EXPECT_THAT(check_every_tactic(text), Contains("cpu.sweep"));
+  }
+}
+
 TEST(CpuProducts, ShallowWindowsJoinTheirLastAxis) {
   for (const char* window : {"size=[7,7] step=[2,2] dilation=[1,1] before=[3,3] after=[3,3]",
                              "size=[7,7] step=[7,9] dilation=[2,1] before=[0,8] after=[0,0]"}) {
@@ -288,7 +338,7 @@ TEST(CpuProducts, SmallLayersAreNotTimedAndBadTacticsAreRefused) {
   const kernel::Problem problem = kernel::lower(graph, backend->target()).steps.back().problem;
   EXPECT_THAT(backend->candidates(problem, {}, {}), ElementsAre("cpu.panels"));
   backend::CodeCache code;
-  for (const char* tactic : {"cpu.winograd4", "cpu.depthwise", "cpu.panels:rows=0",
+  for (const char* tactic : {"cpu.winograd4", "cpu.depthwise", "cpu.roll", "cpu.panels:rows=0",
                              "cpu.panels:depth=7", "cpu.panels:rows=x", "cpu.panels:wide=1"}) {
     EXPECT_THROW(backend->prepare(problem, {}, tactic, code), Error) << tactic;
   }
