@@ -58,6 +58,8 @@ EngineFile read_engine_file(const std::filesystem::path& path) {
       if (index >= weights.size() || weights[index].size() != count * size_of(dtype))
         fail_damaged(fmt::format("weight {} does not match its shape", index));
       const char* data = weights[index].data();
+      if (dtype == DType::boolean)
+        return ir::resident_weight(Tensor(DType::uint8, shape, data, file).converted(dtype));
       return paired ? from_pairs(Tensor(DType::uint8, {count}, data, file), dtype, shape)
                     : ir::resident_weight(Tensor(dtype, shape, data, file));
     };

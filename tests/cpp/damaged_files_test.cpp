@@ -1,7 +1,9 @@
 // A quick, seeded sample of what the fuzzers do for minutes.
+#include <array>
 #include <random>
 #include <set>
 
+#include "builder/engine_file.h"
 #include "core/tensor.h"
 #include "engine_harness.h"
 #include "readers.h"
@@ -70,6 +72,22 @@ TEST(DamagedFiles, NoEngineLoads) {
       EXPECT_THROW(Engine::load(file.path(), {.device = "cpu"}), InputError);
     });
   }
+}
+
+TEST(DamagedFiles, AnyByteOfABooleanWeightIsReadAsTrueOrFalse) {
+  const Scratch scratch;
+  builder::PortableModel model = portable_graph(R"(
+    x = input f32[2]
+    z = input f32[2]
+    c = constant bool[2] values=[0,1]
+    y = select c x z
+    return y)");
+  std::array<std::uint8_t, 2> bytes{0, 9};
+  model.sections.at(0) = ir::resident_weight(Tensor(DType::boolean, {2}, bytes.data(), nullptr));
+  builder::write_engine_file(scratch / "engine", model, {});
+  const Tensor read = builder::read_engine_file(scratch / "engine").model.sections.at(0)->load();
+  EXPECT_EQ(read.data<std::uint8_t>()[0], 0);
+  EXPECT_EQ(read.data<std::uint8_t>()[1], 1);
 }
 
 TEST(DamagedFiles, NoCacheChangesAResultOrGoesUnmentioned) {
