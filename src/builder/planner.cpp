@@ -58,7 +58,7 @@ bool is_computed(const Node& node) { return !node.is<ir::Input>() && !ir::is_con
 
 bool always_holds(const Node& condition) {
   const auto* constant = condition.as<ir::Constant>();
-  return constant != nullptr && *constant->weight->load().data<bool>();
+  return constant != nullptr && load_element(constant->weight->load().data<bool>());
 }
 
 class Planner {

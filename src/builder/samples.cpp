@@ -56,7 +56,8 @@ std::string sample_label(const std::string& name, size_t number) {
 
 bool is_all_zero(const Tensor& tensor) {
   const Tensor truths = tensor.converted(DType::boolean);
-  return std::none_of(truths.data<bool>(), truths.data<bool>() + truths.size(), std::identity{});
+  const auto* bytes = truths.data<std::uint8_t>();
+  return std::none_of(bytes, bytes + truths.size(), std::identity{});
 }
 
 Tensors checked_sample(const Views& sample, const ops::Signature& signature) {

@@ -128,7 +128,8 @@ DType parse_dtype(std::string_view name) {
 }
 
 Scalar read_scalar(DType dtype, const void* data, int64_t index) {
-  return visit_dtype(dtype, [&]<class T>(T) { return widen(static_cast<const T*>(data)[index]); });
+  return visit_dtype(
+      dtype, [&]<class T>(T) { return widen(load_element(static_cast<const T*>(data) + index)); });
 }
 
 void write_scalar(DType dtype, void* data, int64_t index, Scalar value) {
@@ -159,7 +160,7 @@ void convert_elements(DType from, const void* source, DType to, void* target, in
     visit_dtype(to, [&]<class To>(To) {
       const auto* in = static_cast<const From*>(source);
       auto* out = static_cast<To*>(target);
-      for (int64_t i = 0; i < count; ++i) out[i] = convert_once<To>(in[i]);
+      for (int64_t i = 0; i < count; ++i) out[i] = convert_once<To>(load_element(in + i));
     });
   });
 }

@@ -96,6 +96,16 @@ To convert(From value) {
   }
 }
 
+/// A caller's boolean may be any byte, and all but 0 are true. Pillow's masks hold 255.
+template <class T>
+T load_element(const T* source) {
+  if constexpr (std::is_same_v<T, bool>) {
+    return *reinterpret_cast<const unsigned char*>(source) != 0;
+  } else {
+    return *source;
+  }
+}
+
 /// Calls `visitor` with a value of the C++ type that stores `dtype`: uint8_t for a narrow one.
 template <class Visitor>
 decltype(auto) visit_dtype(DType dtype, const Visitor& visitor) {

@@ -29,16 +29,6 @@ void visit_move(DType stored, DType held, const Visitor& visitor) {
   visit_dtype(stored, [&]<class T>(T element) { visitor(element, Held<T>{}); });
 }
 
-template <class Value, class T>
-Value read_element(const T* source) {
-  if constexpr (std::is_same_v<T, bool>) {
-    // The caller's memory may hold any byte.
-    return *reinterpret_cast<const unsigned char*>(source) != 0 ? 1 : 0;
-  } else {
-    return convert<Value>(*source);
-  }
-}
-
 template <class T>
 void copy_run(const Plane& source, int64_t row, int64_t column, int64_t count, T* target) {
   const T* first =
@@ -199,7 +189,7 @@ void Machine::gather(const Operation& operation, const T* memory, Value* values)
     }
     const int64_t start = starts[r];
     for (int64_t c = 0; c < columns; ++c)
-      values[c] = read_element<Value>(memory + (start + offsets[c]));
+      values[c] = convert<Value>(load_element(memory + (start + offsets[c])));
   }
 }
 
@@ -227,7 +217,7 @@ void Machine::load(int id, void* target) {
       if constexpr (kHasVectorForm<T, Value>) {
         if (step == 1) return simd_.widen(operation.stored, from, to, count);
       }
-      for (int64_t i = 0; i < count; ++i) to[i] = read_element<Value>(from + i * step);
+      for (int64_t i = 0; i < count; ++i) to[i] = convert<Value>(load_element(from + i * step));
     });
   });
   publish(id, target);

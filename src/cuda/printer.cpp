@@ -154,7 +154,10 @@ std::string FormulaPrinter::operator()(Dim formula) const {
 }
 
 std::string FormulaPrinter::pointer(int slot) const {
-  return fmt::format("static_cast<{}*>(p.slot[{}])", short_name(problem_.slots[slot].dtype), slot);
+  // A caller's boolean may be any byte, where the compiler takes a bool to be 0 or 1.
+  const DType dtype = problem_.slots[slot].dtype;
+  return fmt::format("static_cast<{}*>(p.slot[{}])",
+                     short_name(dtype == DType::boolean ? DType::uint8 : dtype), slot);
 }
 
 KernelSource FormulaPrinter::kernel(const std::string& header, const std::string& declarations,

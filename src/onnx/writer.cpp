@@ -45,10 +45,13 @@ class Message {
   std::string bytes_;
 };
 
-/// Elements of less than a byte follow one another without gaps, lowest bit first.
+/// Elements of less than a byte follow one another without gaps, lowest bit first. A boolean
+/// is 0 or 1.
 Tensor packed(const Tensor& tensor) {
   const int64_t width = bit_width(tensor.dtype());
-  if (width >= 8 || tensor.dtype() == DType::boolean) return tensor;
+  if (tensor.dtype() == DType::boolean)
+    return Tensor(DType::uint8, tensor.shape(), tensor.data(), nullptr).converted(DType::boolean);
+  if (width >= 8) return tensor;
   const Tensor bits = filled(DType::uint8, {ceil_div(tensor.size() * width, 8)}, {});
   for (int64_t i = 0; i < tensor.size() * width; ++i) {
     const unsigned bit = tensor.data<std::uint8_t>()[i / width] >> (i % width) & 1U;

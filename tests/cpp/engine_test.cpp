@@ -175,6 +175,16 @@ TEST(Diff, TheNoiseOfPairedRoundsIgnoresAnOutlierAndShrinksWithTheirNumber) {
   EXPECT_NEAR(analysis::paired_noise_percent(ratios), noise / 2, 1e-6);
 }
 
+TEST(Network, ASavedModelsBooleansAreZeroOrOne) {
+  const Scratch scratch;
+  std::string bytes("\0\x09\xFF\0\x02\x01", 6);
+  Network network(18);
+  const auto mask = network.add_constant(Tensor(DType::boolean, {6}, bytes.data(), nullptr));
+  network.add_output("y", network.add_node("Not", {mask}));
+  network.save(scratch / "m.onnx");
+  EXPECT_NE(read_file(scratch / "m.onnx").find(std::string("\0\1\1\0\1\1", 6)), std::string::npos);
+}
+
 TEST(Network, ASavedModelBuildsTheSameEngine) {
   const Scratch scratch;
   int count = 0;
