@@ -275,11 +275,7 @@ void Machine::store(int id) {
         if (step == 1 && value.column_stride == 1)
           return simd_.narrow(operation.stored, from, to, count);
       }
-      if constexpr (std::is_same_v<T, Value>) {
 #pragma GCC unroll 4
-        for (int64_t i = 0; i < count; ++i) to[i * step] = from[i * value.column_stride];
-        return;
-      }
       for (int64_t i = 0; i < count; ++i) {
         if constexpr (kHasVectorForm<T, Value> && sizeof(T) == 1) {
           saturate_elements(from + i * value.column_stride, operation.stored, to + i * step, 1);

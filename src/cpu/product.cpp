@@ -125,27 +125,14 @@ class ProductJob {
     } else {
       widens_ = is_half(b_.panels.dtype);
     }
-    // One row uses each weight once, so it has slabs only to keep its rounding error small.
-    constexpr int64_t kRowDepth = 16384;
-    streams_ = rows_ == 1 && multiply_.run_row != nullptr && a_.taps() * depth_ <= kRowDepth;
-    slabs_ = cut_into_slabs(a_.taps(), depth_, is_corrected(routine.product, simd_),
-                            streams_ || routine.sweeps ? kRowDepth : routine.blocking.depth);
     share_out();
     // A shallow product is limited by its epilogue's memory, which streams best in long rows.
     tile_panels_ =
-        std::clamp<int64_t>(routine.blocking.depth / std::max<int64_t>(a_.taps() * depth_, 1), 1,
-                            kBlockPoints / kStripRows / simd_.panel_columns);
-    if (streams_) tile_panels_ = kBlockPoints / kStripRows / simd_.panel_columns;
-    if (routine.sweeps)
-      tile_panels_ = std::max<int64_t>(routine.blocking.depth / (a_.taps() * depth_), 1);
+        std::max<int64_t>(routine.blocking.depth / std::max<int64_t>(a_.taps() * depth_, 1), 1);
     const int64_t task_rows = ceil_div(rows_, row_parts_);
     registers_ = scratch_.add<std::byte>(static_cast<int64_t>(routine.epilogue.scratch_bytes()));
     table_ = scratch_.add<const float*>(task_rows * a_.taps());
-    if (routine.sweeps) return;
-    sums_ =
-        scratch_.add<float>(std::max(task_rows * tile_panels_ * simd_.panel_columns, kBlockPoints));
-    const int64_t steps = std::ranges::max(slabs_, {}, &Slab::steps).steps();
-    wide_ = scratch_.add<float>(widens_ ? steps * tile_panels_ * simd_.panel_columns : 0);
+    if (!routine.sweeps) plan_slabs(task_rows);
   }
 
   size_t scratch_bytes() const { return scratch_.bytes(); }
@@ -198,6 +185,26 @@ class ProductJob {
     }
   }
 
+  /// A slab's sums wait in scratch memory, which bounds the width of a tile.
+  void plan_slabs(int64_t task_rows) {
+    // One row uses each weight once, so it has slabs only to keep its rounding error small.
+    constexpr int64_t kRowDepth = 16384;
+    streams_ = rows_ == 1 && multiply_.run_row != nullptr && a_.taps() * depth_ <= kRowDepth;
+    slabs_ = cut_into_slabs(a_.taps(), depth_, is_corrected(routine_.product, simd_),
+                            streams_ ? kRowDepth : routine_.blocking.depth);
+    const int64_t most_panels = kBlockPoints / kStripRows / simd_.panel_columns;
+    tile_panels_ = streams_ ? most_panels : std::min(tile_panels_, most_panels);
+    const int64_t columns = tile_panels_ * simd_.panel_columns;
+    const int64_t steps = std::ranges::max(slabs_, {}, &Slab::steps).steps();
+    sums_ = scratch_.add<float>(std::max(task_rows * columns, kBlockPoints));
+    wide_ = scratch_.add<float>(widens_ ? steps * columns : 0);
+  }
+
+  /// The bytes that each strip fetches in a step, so that together they fetch the next weights.
+  int64_t weight_prefetch_step(const Strips& strips) const {
+    return std::min(ceil_div(simd_.panel_columns * element_bytes_, strips.count), kCacheLine);
+  }
+
   const char* right_operand(const Launch& launch) const {
     const void* stored = launch.slots[routine_.product.b.slot];
     if (routine_.packed_ahead) return static_cast<const char*>(stored);
@@ -214,6 +221,8 @@ class ProductJob {
     const char* b = nullptr;
     int64_t first_panel = 0;
     int64_t end_panel = 0;
+    int64_t first_column = 0;
+    int64_t columns = 0;
     /// Whether the task goes on to further panels.
     bool continues = false;
   };
@@ -235,6 +244,9 @@ class ProductJob {
          tile.end_panel < end;) {
       tile.first_panel = tile.end_panel;
       tile.end_panel = std::min(tile.first_panel + tile_panels_, end);
+      tile.first_column = panels.first_column(tile.first_panel);
+      tile.columns =
+          std::min(panels.first_column(tile.end_panel), panels.columns) - tile.first_column;
       tile.continues = tile.end_panel < end;
       if (routine_.sweeps) {
         sweep(tile, finisher, scratch);
@@ -247,27 +259,23 @@ class ProductJob {
   void sweep(const Tile& tile, const Finisher& finisher, std::byte* scratch) const {
     // Memory for the results is asked for at least this much of a strip's work before they are due.
     constexpr int64_t kColumnsAhead = 64;
-    const Panels& panels = b_.panels;
-    const int64_t left = panels.first_column(tile.first_panel);
-    const int64_t columns = std::min(panels.first_column(tile.end_panel), panels.columns) - left;
     const int64_t steps = a_.taps() * depth_;
     const Strips strips(tile.rows, kStripRows);
-    const char* weights = tile.b + panels.start(tile.first_panel) * element_bytes_;
+    const char* weights = tile.b + b_.panels.start(tile.first_panel) * element_bytes_;
     Strip strip{.tap_stride = tile.rows,
                 .taps = a_.taps(),
                 .depth = depth_,
                 .b = weights,
-                .rows_ahead = kStripRows * ceil_div(kColumnsAhead, columns)};
-    strip.prefetch = weights + steps * columns * element_bytes_;
-    if (tile.continues)
-      strip.prefetch_step =
-          std::min(ceil_div(simd_.panel_columns * element_bytes_, strips.count), kCacheLine);
+                .rows_ahead = kStripRows * ceil_div(kColumnsAhead, tile.columns)};
+    strip.prefetch = weights + steps * tile.columns * element_bytes_;
+    if (tile.continues) strip.prefetch_step = weight_prefetch_step(strips);
     for (int64_t i = 0; i < strips.count; i += strip.count) {
       strip.count = strips.end_of_equals(i) - i;
       const int64_t row = tile.first_row + strips.start(i);
       strip.a = table_.in(scratch) + strips.start(i);
-      strip.ending = finisher.ending(row, left);
-      strip.result = finisher.destination(row, left, {nullptr, 0, strips.rows(i), columns});
+      strip.ending = finisher.ending(row, tile.first_column);
+      strip.result =
+          finisher.destination(row, tile.first_column, {nullptr, 0, strips.rows(i), tile.columns});
       simd_.sweep(strip);
       strip.prefetch +=
           strip.count * (tile.end_panel - tile.first_panel) * steps * strip.prefetch_step;
@@ -279,9 +287,8 @@ class ProductJob {
     const Panels& panels = b_.panels;
     const bool first = &slab == slabs_.data();
     const bool last = &slab == &slabs_.back();
-    const int64_t left = panels.first_column(tile.first_panel);
-    const int64_t columns = std::min(panels.first_column(tile.end_panel), panels.columns) - left;
-    const int64_t stride = round_up(columns, simd_.lanes);
+    const int64_t left = tile.first_column;
+    const int64_t stride = round_up(tile.columns, simd_.lanes);
     const Strips strips(tile.rows, multiply_.rows);
     // Sums that go straight to their place need no room, so only the rows of `a` limit a block.
     constexpr int64_t kDirectStrips = 8;
@@ -301,12 +308,9 @@ class ProductJob {
                 .zeros = zeros_.data(),
                 .corrects = slab.corrects,
                 .aside = aside_};
-    // The next weights follow these in memory, and the strips share the work of fetching them.
+    // The next weights follow these in memory.
     strip.prefetch = weights + steps * stride * element_bytes_;
-    if (!streams_ && (!last || tile.continues)) {
-      strip.prefetch_step =
-          std::min(ceil_div(simd_.panel_columns * element_bytes_, strips.count), kCacheLine);
-    }
+    if (!streams_ && (!last || tile.continues)) strip.prefetch_step = weight_prefetch_step(strips);
     // With weights that stay in the cache, it is the next block's rows that are worth fetching.
     const bool fetches_rows = first && last && !tile.continues && slab.taps == 1 && !streams_;
     if (fetches_rows)
@@ -352,7 +356,7 @@ class ProductJob {
       }
       if (last)
         finisher.complete(tile.first_row + top, left,
-                          {sums, stride, strips.start(end) - top, columns});
+                          {sums, stride, strips.start(end) - top, tile.columns});
     }
   }
 

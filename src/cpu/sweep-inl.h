@@ -35,10 +35,7 @@ void sweep_panels(const Strip& shared, int64_t first, int64_t end) {
         add_depth(a, strip.depth, b, prefetch, strip.prefetch_step, sums);
       }
       const int64_t column = strip.ending.column + left;
-      if (tail.bias != nullptr) {
-        BURNISH_EACH(v, kVectors, r, kRows)
-        sums[r][v] += hn::LoadU(kFloats, tail.bias + column + v * kLanes);
-      }
+      add_bias(sums, tail, column);
       if (tail.addend != nullptr) add_floats(sums, tail, strip.ending.row + top, column);
       clamp_sums(sums, tail);
       if (tail.activation != Activation::none) activate(sums, tail.activation);

@@ -95,7 +95,7 @@ std::vector<std::string> list_tactics(const kernel::Problem& problem, const Size
   const int64_t work = rows * depth * evaluate(product->batch * product->columns, sizes);
   const bool everything = level == kHighestLevel;
   // A depthwise layer takes several times as long for each multiplication.
-  const bool rolls = level > 0 && has_roll_routine(problem, simd);
+  const bool rolls = has_roll_routine(problem, simd);
   if (work < (rolls ? kLeastWork / 8 : kLeastWork) && !everything) return tactics;
 
   for (const int64_t side : winograd_sides(problem, sizes, level, simd)) {

@@ -82,6 +82,13 @@ HWY_INLINE void add_codes(Vector (&sums)[kRows][kVectors], const Ending& ending)
 }
 
 template <int kRows, int kVectors>
+HWY_INLINE void add_bias(Vector (&sums)[kRows][kVectors], const Tail& tail, int64_t column) {
+  if (tail.bias == nullptr) return;
+  const float* bias = tail.bias + column;
+  BURNISH_EACH(v, kVectors, r, kRows) sums[r][v] += hn::LoadU(kFloats, bias + v * kLanes);
+}
+
+template <int kRows, int kVectors>
 HWY_INLINE void add_floats(Vector (&sums)[kRows][kVectors], const Tail& tail, int64_t row,
                            int64_t column) {
   const int64_t down = tail.addend_stride;
@@ -145,10 +152,7 @@ HWY_INLINE void store_sums(Vector (&sums)[kRows][kVectors], const Ending& ending
       const float* scale = tail->scale + ending.column;
       BURNISH_EACH(r, kRows, v, kVectors) sums[r][v] *= hn::LoadU(kFloats, scale + v * kLanes);
     }
-    if (tail->bias != nullptr) {
-      const float* bias = tail->bias + ending.column;
-      BURNISH_EACH(r, kRows, v, kVectors) sums[r][v] += hn::LoadU(kFloats, bias + v * kLanes);
-    }
+    add_bias(sums, *tail, ending.column);
     add_and_clamp(sums, ending);
     if (tail->activation != Activation::none) activate(sums, tail->activation);
     if (tail->codes != nullptr) {

@@ -25,9 +25,8 @@ std::vector<Schedule> schedules(const kernel::Problem& problem, const Hardware& 
   return fused_schedules(problem, hardware);
 }
 
-std::vector<std::string> likeliest(const kernel::Problem& problem, const Sizes& sizes,
-                                   const Hardware& hardware, size_t count) {
-  const std::vector<Schedule> all = schedules(problem, hardware);
+std::vector<std::string> likeliest(const std::vector<Schedule>& all, const Sizes& sizes,
+                                   size_t count) {
   std::multimap<double, const Schedule*> ranked;
   for (const Schedule& schedule : all) {
     if (const double cost = schedule.cost(sizes); cost != INFINITY) ranked.emplace(cost, &schedule);
@@ -91,13 +90,13 @@ Passes passes_of(const KernelSource& source, const Sizes& sizes) {
 
 std::vector<std::string> own_tactics(const kernel::Problem& problem, const Sizes& sizes,
                                      const Hardware& hardware, size_t count, int streams) {
-  std::vector<std::string> names = likeliest(problem, sizes, hardware, count);
+  const std::vector<Schedule> offered = schedules(problem, hardware);
+  std::vector<std::string> names = likeliest(offered, sizes, count);
   if (streams == 1) return names;
   Hardware share = hardware;
   constexpr int kLargestCluster = 8;
   share.multiprocessors = std::max(hardware.multiprocessors / streams, kLargestCluster);
-  const std::vector<Schedule> offered = schedules(problem, hardware);
-  for (std::string& name : likeliest(problem, sizes, share, count)) {
+  for (std::string& name : likeliest(schedules(problem, share), sizes, count)) {
     if (std::ranges::count(names, name) == 0 &&
         std::ranges::count(offered, name, &Schedule::name) > 0)
       names.push_back(std::move(name));
