@@ -17,6 +17,7 @@ from torch import nn
 from torch.export import Dim
 
 import burnish
+from command_line import json_of
 from torch_cases import Twist, assert_same, mlp, quickly, rows
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -392,6 +393,14 @@ def test_the_module_is_left_as_it_was_and_training_mode_is_reported(caplog):
     assert (module.calls, module.history, hasattr(module, "last")) == (0, [], False)
     assert_same(module.state_dict(), state, tolerance=0)
     assert_same(fast(x), module.eval()(x))
+
+
+def test_tuning_for_several_streams_reaches_the_engines(device, scratch):
+    module, x = mlp().to(device), torch.randn(2, 4, device=device)
+    fast = quickly(module, x, tune_streams=4)
+    assert_same(fast(x), module(x))
+    fast.engines[0].save("m.engine")
+    assert "--tune-streams=4" in json_of("inspect m.engine")["flags"]
 
 
 def test_precision_by_module_path():

@@ -29,7 +29,7 @@ from burnish._torch.split import Segment
 _SHARED_OPTIONS = (
     "device", "precision", "layer_precisions", "shapes", "threads", "optimization_level",
     "workspace_limit", "timing_cache", "disabled_libraries", "weights", "memory_budget",
-    "lifted_layers",
+    "lifted_layers", "tune_streams",
 )  # fmt: skip
 
 

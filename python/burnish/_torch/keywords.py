@@ -173,6 +173,7 @@ def resolve_options(keywords: Mapping[str, Any], also_known: Iterable[str] = ())
         "min_block_size",
         "workspace_limit",
         "memory_budget",
+        "tune_streams",
     ):
         check.count(name, getattr(resolved, name), bits=63)
     return resolved

@@ -30,6 +30,7 @@ class CompileOptions:
     progress: Progress = True
     weights: str = "auto"
     memory_budget: int = 0
+    tune_streams: int = 1
     quantize: str | None = None
     calibration: Any = None
     calibration_method: str = "mse"
