@@ -57,8 +57,9 @@ def main() -> int:
     parser.add_argument("--lengths", type=int, nargs=2, default=[4, 32])
     parser.add_argument("--requests", type=int, default=600, help="in each turn")
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--model", type=Path, help="an encoder with MiniLM's inputs and output")
     args = parser.parse_args()
-    model = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    model = args.model or Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     requests = sentences(args.requests, *args.lengths)
     engine = burnish.build(model, device=args.device, progress=False)
     wanted = [engine.run(request)["last_hidden_state"] for request in requests]

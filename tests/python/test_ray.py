@@ -13,6 +13,7 @@ import tritonclient.http as triton  # noqa: E402
 
 import burnish.ray  # noqa: E402
 import server  # noqa: E402
+from burnish._serve.cluster import place  # noqa: E402
 from burnish._serve.source import Source  # noqa: E402
 from burnish._serve.stage import Stage  # noqa: E402
 from serving import ENCODER, PAD, sentence  # noqa: E402
@@ -28,8 +29,10 @@ def assert_row_is_right(row, inputs):
     assert_matches(outputs, reference(ENCODER, inputs))
 
 
-def test_the_docs_examples_and_a_server_that_joins(scratch, monkeypatch):
+def test_the_docs_examples_and_a_server_that_joins(device, scratch, monkeypatch):
     """One test, since Ray takes many seconds to start."""
+    if ("cuda:0" in burnish.available_devices()) != (device == "cuda"):
+        pytest.skip("the examples choose the other device")
     burnish.build(ENCODER, device="cpu").save("encoder.engine")
     inputs, rows = columns_of(range(5, 45))
     rows = [row | {"number": number} for number, row in enumerate(rows)]
@@ -51,7 +54,7 @@ def test_the_docs_examples_and_a_server_that_joins(scratch, monkeypatch):
             assert_row_is_right(row, inputs[row["number"]])
 
         address = ray.get_runtime_context().gcs_address
-        flags = f"--address {address} --route-prefix /other --name twin --port {port} --threads 99"
+        flags = f"--address {address} --route-prefix /other --name twin --port {port}"
         with (
             server.serving("encoder.engine", flags),
             triton.InferenceServerClient(f"127.0.0.1:{port}/other") as client,
@@ -62,6 +65,35 @@ def test_the_docs_examples_and_a_server_that_joins(scratch, monkeypatch):
     finally:
         ray.serve.shutdown()
         ray.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "free", "options", "reserved", "warns"),
+    [
+        (0, 8, {}, (0.01, None), False),
+        (0, 8, {"threads": 2, "replicas": 3}, (2, None), False),
+        (0, 6, {"threads": 2, "replicas": 3}, (0.01, None), False),
+        (0, 0, {}, (0, None), False),
+        (1, 1, {"replicas": 2}, (0.01, 0.01), False),
+        (2, 1, {}, (0.01, 1), False),
+        (2, 2, {"replicas": 5}, (0.01, 0.33), False),
+        (2, 1, {"replicas": 2}, (0.01, 1), True),
+        (2, 0.3, {"replicas": 3, "gpu_share": 0.1}, (0.01, 0.1), False),
+    ],
+)
+def test_what_a_replica_reserves(monkeypatch, caplog, gpus, free, options, reserved, warns):
+    """The cluster has eight cores. `free` is of its GPUs, or else of those."""
+    total = {"CPU": 8, "GPU": gpus}
+    monkeypatch.setattr(ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": total}])
+    monkeypatch.setattr(ray, "cluster_resources", lambda: total)
+    monkeypatch.setattr(
+        ray, "available_resources", lambda: total | {"GPU" if gpus else "CPU": free}
+    )
+    given = {"replicas": 1, "threads": None, "gpu_share": None} | options
+    _, resources = place("m.engine", device="auto", plugins=(), options={}, **given)
+    assert (resources["num_cpus"], resources.get("num_gpus")) == reserved
+    assert ("smaller gpu_share" in caplog.text) == warns
 
 
 @pytest.fixture

@@ -200,13 +200,13 @@ def check_loopback(process):
     return family
 
 
-def test_two_replicas(tmp_path):
+def test_two_replicas(device, tmp_path):
     """One test, since a server takes many seconds to start."""
     onnx.save(ENCODER, model := tmp_path / "encoder.onnx")
     [example] = blocks_of("serving.md", "sh")
     flags = (
         f"{example.removeprefix('burnish serve encoder.onnx')} "
-        f"--device cpu --batch-wait-ms 2 --max-queue {QUEUE} "
+        f"--device {device} --batch-wait-ms 2 --max-queue {QUEUE} "
         f"--max-request-bytes {LIMIT} --shape ids=1x1:4x16:32x64 --shape mask=1x1:4x16:32x64"
     )
     with server.serving(model, flags) as (address, process):
@@ -230,6 +230,7 @@ def test_two_replicas(tmp_path):
         ("m.onnx --pad idz=0", "the inputs are ids, mask"),
         ("m.onnx --pad ids", "NAME=NUMBER"),
         ("m.onnx --replicas 0", "from 1 up"),
+        ("m.onnx --gpu-share 2", "0.01 to 1"),
         ("m.onnx --port {taken}", "cannot listen"),
         ("m.engine --precision fp16", "is an engine"),
     ],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import ipaddress
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,11 @@ from burnish._serve.source import Source, positive
 # By default Ray's workers yield to every other process, and Serve kills a proxy that takes 15 s to
 # start. On a busy machine a server then never comes up.
 _LOCAL_DEFAULTS = {"RAY_worker_niceness": "0", "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30"}
+
+# A reservation that keeps next to nothing from other work.
+_TOKEN = 0.01
+
+_logger = logging.getLogger("burnish")
 
 
 def start(address: str | None = None, **options: Any) -> None:
@@ -72,11 +78,34 @@ def _cores_of_a_node() -> float:
     return min(filter(None, cores), default=1)
 
 
+def _free(resource: str) -> float:
+    """What other work has not reserved."""
+    if not ray.is_initialized():
+        return math.inf
+    free: float = ray.available_resources().get(resource, 0)
+    return free
+
+
+def _gpu_share(replicas: int, gpus: float, given: float | None) -> float:
+    """Ray packs fractions, so only large ones spread replicas. One GPU needs no spreading."""
+    even = _TOKEN if gpus == 1 else max(100 // math.ceil(replicas / gpus) / 100, _TOKEN)
+    share = given or even
+    if (free := min(_free("GPU"), gpus)) < round(share * replicas, 4):
+        _logger.warning(
+            "the replicas reserve %g GPUs and %g are free, so some will wait for more; end other "
+            "work on this Ray, or give it and them a smaller gpu_share",
+            share * replicas,
+            free,
+        )
+    return share
+
+
 def place(
     model: str | os.PathLike[str],
     replicas: int,
     device: str,
     threads: int | None,
+    gpu_share: float | None,
     plugins: Sequence[str | os.PathLike[str]],
     options: Mapping[str, Any],
 ) -> tuple[Source, dict[str, Any]]:
@@ -86,17 +115,22 @@ def place(
         raise InputError(
             f'the device is "{device}"; use auto, cpu or cuda, since Ray picks the GPU'
         )
+    if gpu_share is not None and not (
+        isinstance(gpu_share, int | float) and _TOKEN <= gpu_share <= 1
+    ):
+        raise InputError(f"gpu_share is {gpu_share!r}; use {_TOKEN} to 1")
     cores, gpus = _totals()
     if device == "auto":
         device = "cuda" if gpus else "cpu"
     if device == "cuda" and not gpus:
         raise DeviceError('Ray sees no GPU; check nvidia-smi, or use the device "cpu"')
+    # Other models, and a dataset's other stages, would wait for ever for cores that these held.
+    resources: dict[str, Any] = {"num_cpus": _TOKEN if _free("CPU") >= _TOKEN * replicas else 0}
     if threads is None:
         threads = 1 if device == "cuda" else max(1, int(min(cores // replicas, _cores_of_a_node())))
-    resources: dict[str, Any] = {"num_cpus": positive("threads", threads)}
-    if threads * replicas > cores or device == "cuda":
-        resources["num_cpus"] = 0  # They share the cores, and would otherwise wait for more.
+    elif positive("threads", threads) * replicas < min(cores, _free("CPU")) and device == "cpu":
+        resources["num_cpus"] = threads
     if device == "cuda":
-        resources["num_gpus"] = math.floor(100 / math.ceil(replicas / gpus)) / 100
+        resources["num_gpus"] = _gpu_share(replicas, gpus, gpu_share)
     libraries = tuple(Path(library).absolute() for library in plugins)
     return Source(Path(model).absolute(), device, threads, libraries, dict(options)), resources

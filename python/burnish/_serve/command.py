@@ -19,7 +19,9 @@ from burnish._serve.batching import Batcher
 from burnish._serve.source import Source, is_engine
 
 _BAD_INPUT, _OTHER_FAILURE = 2, 3
-_PASSED_ON = "replicas device threads max_batch batch_wait_ms max_queue max_request_bytes gateways"
+_PASSED_ON = (
+    "replicas device threads gpu_share max_batch batch_wait_ms max_queue max_request_bytes gateways"
+)
 
 
 def _pad(text: str) -> tuple[str, float]:
@@ -72,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--gateways", type=_positive, default=1, help="processes that parse requests (1)")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--threads", type=_positive, help="CPU threads of a replica (its share of the cores)")
+    add("--gpu-share", type=float, help="the part of a GPU that Ray reserves for a replica")
     add("--max-batch", type=_positive, default=32, help="rows in one run (%(default)s)")
     add(
         "--batch-wait-ms", type=float, default=0, help="how long an idle replica waits for more (0)"
@@ -131,7 +134,8 @@ def _serve(args: argparse.Namespace, folder: Path) -> None:
 
     if args.address is None:
         options["progress"] = True
-        source, _ = place(model, args.replicas, args.device, args.threads, args.plugin, options)
+        placement = args.replicas, args.device, args.threads, args.gpu_share
+        source, _ = place(model, *placement, args.plugin, options)
         model, options = _tune_once(args, source, folder), {}
     name = args.name or args.model.stem
     prefix = f"/{args.route_prefix.strip('/')}".rstrip("/")

@@ -184,6 +184,7 @@ def application(
     replicas: int = 1,
     device: str = "auto",
     threads: int | None = None,
+    gpu_share: float | None = None,
     max_batch: int = 32,
     batch_wait_ms: float = 0,
     pad: Mapping[str, float] | None = None,
@@ -197,7 +198,7 @@ def application(
 
     Every node must be able to read `model`. `options` are those of `burnish.load` or `build`.
     """
-    source, resources = place(model, replicas, device, threads, plugins, options)
+    source, resources = place(model, replicas, device, threads, gpu_share, plugins, options)
     name = source.path.stem if name is None else name
     if not name or "/" in name:
         raise InputError(f"the name {name!r} cannot be part of a route; choose another")

@@ -74,6 +74,7 @@ def infer(
     replicas: int = 1,
     device: str = "auto",
     threads: int | None = None,
+    gpu_share: float | None = None,
     max_batch: int = 32,
     pad: Mapping[str, float] | None = None,
     plugins: Sequence[str | os.PathLike[str]] = (),
@@ -83,10 +84,7 @@ def infer(
 
     A row is one sample, without the batch axis. The arguments are those of `application`.
     """
-    source, resources = place(model, replicas, device, threads, plugins, options)
-    if threads is None:
-        # The stages before and after need cores too, and Ray would not start them without.
-        resources["num_cpus"] = min(resources["num_cpus"], 0.01)
+    source, resources = place(model, replicas, device, threads, gpu_share, plugins, options)
     return dataset.map_batches(
         Stage,
         fn_constructor_args=(source, max_batch, dict(pad or {})),
