@@ -11,7 +11,7 @@ import numpy as np
 
 from burnish import _core
 from burnish._core import Array
-from burnish._errors import InputError
+from burnish._errors import InputError, OutOfMemoryError
 
 HOST = -1
 _DLPACK_CUDA_DEVICES = (2, 13)
@@ -103,7 +103,10 @@ class _NumPy:
     ) -> tuple[Any, int]:
         if gpu != HOST:
             return DLPACK.empty(engine, gpu, dtype, shape)
-        array = np.empty(shape, numpy_dtype(dtype))
+        try:
+            array = np.empty(shape, numpy_dtype(dtype))
+        except MemoryError as error:
+            raise OutOfMemoryError(f"an output does not fit: {error}; use smaller inputs") from None
         return array, array.ctypes.data
 
     def adopt(self, array: Array) -> Any:

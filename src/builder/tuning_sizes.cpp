@@ -150,9 +150,12 @@ Dims likely_shape(const ir::Node& control, int64_t index) {
 
 int64_t likely_value(const ir::Graph& graph, const ir::Node& read, const Sizes& sizes) {
   const std::optional<runtime::Compute> compute = host_computation(graph, read);
+  // A division by an empty axis gives the largest integer.
+  constexpr int64_t kLargestLikely = int64_t{1} << 32U;
   try {
-    return compute ? runtime::compute_size(*compute, sizes)
-                   : evaluate(read.as<ir::ReadSize>()->typical, sizes);
+    const int64_t value = compute ? runtime::compute_size(*compute, sizes)
+                                  : evaluate(read.as<ir::ReadSize>()->typical, sizes);
+    return value <= kLargestLikely ? value : 1;
   } catch (const InputError&) {
     // The guesses before it do not fit together. That only keeps their segments from being timed.
     return 1;

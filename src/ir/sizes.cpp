@@ -179,6 +179,11 @@ Values elements_of(Value list) {
     fail<UnsupportedError>("a list of sizes or axes must have a fixed length, not the shape {}",
                            to_string(list.shape()));
   }
+  constexpr int64_t kLongest = 1 << 14;
+  if (const int64_t length = element_count(evaluate(list.shape(), {})); length > kLongest) {
+    fail("a list of sizes or axes has {} elements, and the limit is {}; export the model again",
+         length, kLongest);
+  }
   return Tracer().elements(cast(list, DType::int64));
 }
 

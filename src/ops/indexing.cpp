@@ -252,7 +252,7 @@ void require_in_range(Value indices, Dim size) {
   if (!known || known->empty() || !ir::is_static(*known)) return;
   const Shape values = evaluate(*known, {});
   const auto [least, most] = std::ranges::minmax(values);
-  indices.builder->require(Kind::at_most, Dim(std::max(most, -(least + 1))) + 1, size);
+  indices.builder->require(Kind::at_most, Dim(std::max(most, -1 - least)) + 1, size);
 }
 
 Value gather(const OnnxNode& node) {

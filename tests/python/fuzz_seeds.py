@@ -1,5 +1,6 @@
 """Writes the fuzzers' first inputs, from the tests' own files and models: fuzz_seeds.py FOLDER."""
 
+import contextlib
 import io
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from onnx import numpy_helper
 
 import burnish
 import graphs
+import node_damage
 import quantizable
 import trtexec_logs
 from command_line import BRIEFLY, call
@@ -39,6 +41,11 @@ def seeds():
     sources = [*sorted(DATA.rglob("*.onnx")), *small]
     engines = [burnish.build(model, device="cpu", optimization_level=0) for model in sources]
     engines += [burnish.build(quantizable.DENSE, device="cpu", quantize="int4-weights")]
+    # One model for each form of each operator, so that the fuzzers start inside every importer.
+    for _, model in node_damage.intact_models(3):
+        models.append(model.SerializeToString())
+        with contextlib.suppress(burnish.InputError):
+            engines.append(burnish.build(model, device="cpu", optimization_level=0, progress=False))
     arrays = [graphs.normal(2, 3), np.arange(6, dtype=">i4").reshape(2, 3).T, np.ones(3, bool)]
     layers = {"Conv_0 + Relu_1": 1.5, trtexec_logs.reformat(8, "input", 0, "Gemm_2"): 0.25}
     logs = [trtexec_logs.log(version, 2.0, layers) for version in trtexec_logs.VERSIONS]

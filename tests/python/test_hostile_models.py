@@ -1,6 +1,7 @@
 """Models and indices that were made to do harm."""
 
 import os
+import random
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import burnish
+import node_damage
 from command_line import call
 from graphs import MLP, assert_matches, mlp_inputs, normal, parse, reference
 
@@ -92,7 +94,11 @@ def test_a_hugging_face_cache(blob):
 
 
 def many_axes():
-    return parse("(float[1] x) => (float y) { y = Reshape(x, s) }", s=np.ones(100_000, np.int64))
+    return parse("(float[1] x) => (float y) { y = Reshape(x, s) }", s=np.ones(1000, np.int64))
+
+
+def long_list_of_sizes():
+    return parse("(float[1] x, int64[2000000000] s) => (float y) { y = Reshape(x, s) }")
 
 
 def doubling_constant():
@@ -145,17 +151,37 @@ def multiplying_functions():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (many_axes, "100000 axes, and the limit is 64"),
+        (many_axes, "1000 axes, and the limit is 64"),
+        (long_list_of_sizes, "2000000000 elements, and the limit is 16384"),
         (doubling_constant, "the engine needs|the limit is"),
-        (wide_constant, "cannot allocate|Unable to allocate"),
+        (wide_constant, "use smaller"),
         (sparse_constant, "the limit is 4294967296"),
         (deep_branches, "nested more than 64 deep"),
         (multiplying_functions, "more than 2000000 nodes"),
     ],
 )
 def test_a_model_beyond_a_limit_is_refused(make, cause):
-    with pytest.raises((burnish.Error, MemoryError), match=cause):
+    with pytest.raises(burnish.Error, match=cause):
         build(make()).run({"x": normal(1)})
+
+
+def test_a_node_with_one_thing_wrong_is_built_or_refused():
+    copies = [
+        (f"{name}: {fault}", data)
+        for name, model in node_damage.intact_models(1)
+        for fault, data in node_damage.damaged_copies(model)
+    ]
+    outcomes, others = set(), []
+    for name, data in random.Random(0).sample(copies, 3000):
+        try:
+            burnish.build(data, device="cpu", optimization_level=0, memory_budget=64 << 20)
+            outcomes.add("built")
+        except (burnish.InputError, burnish.OutOfMemoryError):
+            outcomes.add("refused")
+        except Exception as error:
+            others.append(f"{name}: {error!r}")
+    assert not others
+    assert outcomes == {"built", "refused"}
 
 
 # Each reads or writes the 4x3 "x" at the index "i".
