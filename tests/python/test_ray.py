@@ -73,7 +73,7 @@ def test_the_docs_examples_and_a_server_that_joins(device, scratch, monkeypatch)
         (0, 8, {}, (0.01, None), False),
         (0, 8, {"threads": 2, "replicas": 3}, (2, None), False),
         (0, 6, {"threads": 2, "replicas": 3}, (0.01, None), False),
-        (0, 0, {}, (0, None), False),
+        (0, 1, {}, (0, None), False),
         (1, 1, {"replicas": 2}, (0.01, 0.01), False),
         (2, 1, {}, (0.01, 1), False),
         (2, 2, {"replicas": 5}, (0.01, 0.33), False),

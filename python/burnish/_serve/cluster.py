@@ -125,10 +125,12 @@ def place(
     if device == "cuda" and not gpus:
         raise DeviceError('Ray sees no GPU; check nvidia-smi, or use the device "cpu"')
     # Other models, and a dataset's other stages, would wait for ever for cores that these held.
-    resources: dict[str, Any] = {"num_cpus": _TOKEN if _free("CPU") >= _TOKEN * replicas else 0}
+    # A token keeps replicas off a head node that offers none.
+    spare = min(cores, _free("CPU"))
+    resources: dict[str, Any] = {"num_cpus": _TOKEN if spare >= 1 + _TOKEN * replicas else 0}
     if threads is None:
         threads = 1 if device == "cuda" else max(1, int(min(cores // replicas, _cores_of_a_node())))
-    elif positive("threads", threads) * replicas < min(cores, _free("CPU")) and device == "cpu":
+    elif positive("threads", threads) * replicas < spare and device == "cpu":
         resources["num_cpus"] = threads
     if device == "cuda":
         resources["num_gpus"] = _gpu_share(replicas, gpus, gpu_share)
