@@ -4,13 +4,13 @@ Flipped bits seldom give a negative axis or a missing operand, since protobuf's 
 """
 
 import copy
-import warnings
 from collections import defaultdict
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
-from onnx.backend.test.case.node import collect_testcases
+
+from node_cases import CASES
 
 INTEGERS = [0, -1, -7, 5, 2**31, 2**40, 2**63 - 1, -(2**63)]
 REALS = [0, -1, 1e30, np.inf, np.nan]
@@ -31,11 +31,8 @@ def model_of(case, stores_parameters):
 
 def intact_models(most):
     """For each operator, up to `most` models that differ in their attributes or operands."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = sorted(collect_testcases(None), key=lambda case: case.name)
     forms = defaultdict(dict)
-    for case in cases:
+    for case in CASES:
         if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
             [node] = case.model.graph.node
             form = (len(node.input), len(node.output), *[(x.name, x.s) for x in node.attribute])

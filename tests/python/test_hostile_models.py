@@ -93,8 +93,8 @@ def test_a_hugging_face_cache(blob):
         assert_builds_mlp(folder / "m.onnx")
 
 
-def many_axes():
-    return parse("(float[1] x) => (float y) { y = Reshape(x, s) }", s=np.ones(1000, np.int64))
+def many_axes(count=1000):
+    return parse("(float[1] x) => (float y) { y = Reshape(x, s) }", s=np.ones(count, np.int64))
 
 
 def long_list_of_sizes():
@@ -152,9 +152,10 @@ def multiplying_functions():
     ("make", "cause"),
     [
         (many_axes, "1000 axes, and the limit is 64"),
+        (lambda: many_axes(100_000), "100000 elements, and the limit is 16384"),
         (long_list_of_sizes, "2000000000 elements, and the limit is 16384"),
         (doubling_constant, "the engine needs|the limit is"),
-        (wide_constant, "use smaller"),
+        (wide_constant, "(cannot allocate|Unable to allocate).*use smaller"),
         (sparse_constant, "the limit is 4294967296"),
         (deep_branches, "nested more than 64 deep"),
         (multiplying_functions, "more than 2000000 nodes"),

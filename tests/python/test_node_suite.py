@@ -7,27 +7,22 @@ fail, and a listed case that passes is an error.
 import copy
 import re
 import runpy
-import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
 import burnish
 import burnish.backend
+from node_cases import CASES
 from node_failures import KNOWN_FAILURES
 
 REQUIRED_SHARE = 1600 / 1671
 REQUIRED_SHARE_AS_EXPORTED = 0.9
 OPTIONS = {"optimization_level": 0, "threads": 1}
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    CASES = sorted(collect_testcases(None), key=lambda case: case.name)
 
 
 def nodes_of(graph):
