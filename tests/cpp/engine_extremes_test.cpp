@@ -19,7 +19,7 @@ TEST(Extremes, AConstantIndexOutOfRangeIsRefused) {
   const auto picker = [](int64_t index) {
     Network network(19);
     const auto x = network.add_input("x", DType::int64, {4});
-    const auto indices = network.add_constant(integer_tensor({2}, {0, index}));
+    const auto indices = network.add_constant(integer_tensor({1}, {index}));
     network.add_output("y", network.add_node("Gather", {x, indices}, {}, "pick"));
     return build_untuned(network);
   };
@@ -27,8 +27,8 @@ TEST(Extremes, AConstantIndexOutOfRangeIsRefused) {
     EXPECT_THAT(refusal([&] { picker(index); }), HasSubstr("node \"pick\"")) << index;
   }
   const Tensor x = integer_tensor({4}, {10, 11, 12, 13});
-  EXPECT_THAT(to_integers(picker(-4).run({{"x", x.view()}}).at("y")), ElementsAre(10, 10));
-  EXPECT_THAT(to_integers(picker(3).run({{"x", x.view()}}).at("y")), ElementsAre(10, 13));
+  EXPECT_THAT(to_integers(picker(-4).run({{"x", x.view()}}).at("y")), ElementsAre(10));
+  EXPECT_THAT(to_integers(picker(3).run({{"x", x.view()}}).at("y")), ElementsAre(13));
 }
 
 TEST(Extremes, ScalingAnEmptyAxisUpIsRefused) {
