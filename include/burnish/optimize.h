@@ -65,7 +65,7 @@ struct LiftSearch {
   Precision precision = Precision::model;  ///< What layers are lifted to.
 };
 
-/// Layers that meet the limit and of which none can be spared, the most sensitive first. Gives
+/// Layers that meet the limit, the most sensitive first. Not even the mildest can be spared. Gives
 /// nothing if the limit holds only with every layer lifted, or not even then.
 BURNISH_API std::optional<std::vector<LiftedLayer>> fewest_lifts(const LiftSearch& search);
 

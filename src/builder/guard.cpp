@@ -2,6 +2,7 @@
 // tuned.
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "api/access.h"
 #include "builder/device_choice.h"
@@ -193,13 +194,14 @@ class Guard {
     };
     Numbers ranked = fitted_;
     ranked.resize(std::min(ranked.size(), kRankingSamples));
-    std::map<LiftSearch::Names, double> drops;
+    std::map<std::set<std::string>, double> drops;
     lifts.error = [&](const auto& names) {
       return score(names, named_metric("relative_error"), ranked);
     };
     lifts.drop = [&](const auto& names) {
-      return drops.contains(names) ? drops[names]
-                                   : drops[names] = score(names, options_.metric, held_out_);
+      const auto [entry, fresh] = drops.try_emplace({names.begin(), names.end()});
+      if (fresh) entry->second = score(names, options_.metric, held_out_);
+      return entry->second;
     };
     trial.drop = lifts.drop({});
     // Lifting layers only makes it slower.
@@ -216,7 +218,7 @@ class Guard {
     LiftSearch::Names names;
     for (const LiftedLayer& layer : *found)
       names.push_back(trial.lifted_layers.emplace_back(layer).name);
-    trial.drop = drops.at(names);
+    trial.drop = lifts.drop(names);
   }
 
   void attempt(Trial trial) {

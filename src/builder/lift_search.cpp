@@ -60,6 +60,37 @@ class Ranking {
   std::map<std::string, double> errors_;
 };
 
+/// Leaves out of `lifted`, which is sorted by falling error, the layers that can be spared. The
+/// ranking's measure is not the metric, so a layer may rank high and not matter.
+///
+/// With many layers quantized, any change flips codes and moves the drop by chance. A layer's drop
+/// alone is far steadier, so none is spared that is worse alone than one that had to stay.
+Names without_spares(Names lifted, const LiftSearch& search,
+                     const std::function<bool(const Names&)>& passes) {
+  if (lifted.size() == 1) return lifted;
+  std::map<std::string, double> alone;
+  for (const std::string& name : lifted) {
+    Names others = search.layers;
+    std::erase(others, name);
+    const double drop = search.drop(others);
+    alone[name] = std::isnan(drop) ? INFINITY : drop;
+  }
+  Names mildest(lifted.rbegin(), lifted.rend());
+  std::ranges::stable_sort(mildest, {}, [&](const std::string& name) { return alone.at(name); });
+  double bound = INFINITY;
+  for (const std::string& name : mildest) {
+    if (alone.at(name) > bound) break;
+    Names fewer = lifted;
+    std::erase(fewer, name);
+    if (passes(fewer)) {
+      lifted = std::move(fewer);
+    } else {
+      bound = alone.at(name);
+    }
+  }
+  return lifted;
+}
+
 }  // namespace
 
 std::optional<std::vector<LiftedLayer>> fewest_lifts(const LiftSearch& search) {
@@ -84,17 +115,11 @@ std::optional<std::vector<LiftedLayer>> fewest_lifts(const LiftSearch& search) {
     const size_t middle = (too_few + enough) / 2;
     (passes(ranking.top(middle)) ? enough : too_few) = middle;
   }
-  // The ranking's measure is not the metric, so a layer may rank high and not matter.
   Names lifted = ranking.top(enough);
   std::ranges::stable_sort(lifted, std::greater{},
                            [&](const std::string& name) { return ranking.error_of(name); });
-  for (std::int64_t i = std::ssize(lifted); i-- > 0;) {
-    Names fewer = lifted;
-    fewer.erase(fewer.begin() + i);
-    if (passes(fewer)) lifted = std::move(fewer);
-  }
   std::vector<LiftedLayer> layers;
-  for (const std::string& name : lifted) {
+  for (const std::string& name : without_spares(lifted, search, passes)) {
     layers.push_back({name, search.precision,
                       fmt::format("quantizing it alone gives a relative error of {:.2g}",
                                   ranking.error_of(name))});

@@ -8,7 +8,7 @@ import torch
 import burnish
 from burnish import _core
 from command_line import call, json_of
-from graphs import reference, relative_error
+from graphs import parse, reference, relative_error
 from quantizable import planted, products, rows
 
 BOTH = [("/huge", "fp32"), ("/fragile", "fp16")]
@@ -120,6 +120,45 @@ def test_the_search_takes_few_measurements():
     found = _core.fewest_lifts(list(harm), error, drop, 0.01, "fp16")
     assert [row[0] for row in found] == ["151", "150"]
     assert len(calls) < 60
+
+
+def test_a_lucky_measurement_spares_no_sensitive_layer():
+    harm = {f"{number}": 0.1 + number / 1000 for number in range(16)} | {"5": 0.3}
+
+    def error(lifted):
+        return float(np.linalg.norm([value for name, value in harm.items() if name not in lifted]))
+
+    def drop(lifted):
+        """The other layers' errors happen to cancel that of the worst."""
+        return error([*lifted, "5"] if 5 <= len(lifted) < 15 else lifted)
+
+    found = [row[0] for row in _core.fewest_lifts(list(harm), error, drop, 0.3, "fp16")]
+    assert found[0] == "5"
+    assert error(found) <= 0.3 < error(found[:-1])
+
+
+@pytest.mark.parametrize("share", [0.3, 0.5, 0.7, 0.9])
+def test_an_error_that_is_spread_over_all_layers(share):
+    weights = np.random.default_rng(0).standard_normal((12, 64, 64), np.float32) / 8
+    nodes = " ".join(f"x{i + 1} = MatMul(h{i}, w{i}) h{i + 1} = Tanh(x{i + 1})" for i in range(12))
+    model = parse(
+        f"(float[n,64] x) => (float[n,64] h12) {{ h0 = Tanh(x) {nodes} }}",
+        **{f"w{i}": weight for i, weight in enumerate(weights)},
+    )
+    onnx.save(model, "model.onnx")
+
+    def chosen(limit):
+        search = json_of(optimize("cpu", f"--quantize int8 --max-drop {limit}"))["search"]
+        return search["trials"][search["chosen"]]
+
+    limit = share * chosen(10)["drop"]
+    trial, engine = chosen(limit), burnish.load("e", device="cpu")
+    errors = [
+        relative_error(engine.run(x)["h12"], reference(model, x)["h12"]) for x in rows(16)[1::2]
+    ]
+    assert engine.quantization == "int8"
+    assert trial["drop"] == pytest.approx(np.mean(errors), rel=1e-3)
+    assert 0.7 * limit < trial["drop"] <= limit
 
 
 def as_module():

@@ -12,7 +12,7 @@ import published
 import real_data
 import workloads
 from exporting import IMAGE_AXES, TEXT_AXES, export
-from graphs import reference_session
+from graphs import reference_session, relative_error
 from hub import model_folder
 
 pytestmark = pytest.mark.pretrained
@@ -125,7 +125,10 @@ def overlaps(first, second):
     return shared / (first[:, 2:].prod(1) + second[:, 2:].prod(1) - shared)
 
 
-def test_detr_keeps_its_confident_boxes_through_the_guard(tmp_path):
+@pytest.fixture(scope="module")
+def guarded_detr(tmp_path_factory):
+    """Its products in INT8, and each confident box's IoU and score on new scenes."""
+    tmp_path = tmp_path_factory.mktemp("detr")
     model, _, _ = published.detr(model_folder("facebook/detr-resnet-50"))
     names = ("astronaut", "chelsea", "coffee", "motorcycle", "camera")
 
@@ -143,9 +146,10 @@ def test_detr_keeps_its_confident_boxes_through_the_guard(tmp_path):
         cwd=tmp_path,
     )
     engine, session = burnish.load(tmp_path / "model.engine", device="cpu"), reference_session(path)
-    found, scores = [], []
+    found, scores, errors = [], [], []
     for inputs in scenes(25, seed=2):
         wanted, given = session.run(None, inputs), list(engine.run(inputs).values())
+        errors.append(max(map(relative_error, given, wanted)))
         before, after = (torch.tensor(x[0][0]).softmax(-1)[:, :-1].numpy() for x in (wanted, given))
         confident = before.max(-1) > 0.9
         found += list(overlaps(wanted[1][0, confident], given[1][0, confident]))
@@ -153,13 +157,23 @@ def test_detr_keeps_its_confident_boxes_through_the_guard(tmp_path):
     codes = sum(x.kind in ("conv", "matmul") and x.dtype.endswith("int8") for x in engine.layers())
     print(
         f"\nDETR: {len(found)} confident boxes, least IoU {min(found):.3f}, least score "
-        f"{min(scores):.2f}; {codes} layers in INT8. {search['search']['verdict']}"
+        f"{min(scores):.2f}; {codes} layers in INT8; the drop on new scenes is "
+        f"{np.mean(errors):.3f}. {search['search']['verdict']}"
     )
     assert engine.quantization == "int8"
-    assert codes > 100
+    return codes, found, scores
+
+
+def test_detr_keeps_its_confident_boxes_through_the_guard(guarded_detr):
+    _, found, scores = guarded_detr
     assert len(found) >= 25
     assert min(found) >= 0.9
     assert min(scores) > 0.5
+
+
+def test_most_of_detr_stays_in_int8_through_the_guard(guarded_detr):
+    codes, _, _ = guarded_detr
+    assert codes > 100
 
 
 @pytest.mark.parametrize(("quantize", "limit"), [("int8-weights", 1.01), ("int4-weights", 1.1)])
