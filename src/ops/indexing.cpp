@@ -246,20 +246,10 @@ Value pad(const OnnxNode& node) {
   return x;
 }
 
-/// Refuses constant indices that are out of range, or makes their range a constraint.
-void require_in_range(Value indices, Dim size) {
-  const std::optional<Dims> known = dims_of(indices);
-  if (!known || known->empty() || !ir::is_static(*known)) return;
-  const Shape values = evaluate(*known, {});
-  const auto [least, most] = std::ranges::minmax(values);
-  indices.builder->require(Kind::at_most, Dim(std::max(most, -1 - least)) + 1, size);
-}
-
 Value gather(const OnnxNode& node) {
   const Value data = node.input(0);
-  const Value indices = node.input(1);
   const int64_t axis = node.axis(0, data.rank());
-  require_in_range(indices, data.shape()[axis]);
+  const Value indices = checked_indices(node.input(1), data.shape()[axis]);
   const std::optional<Dims> known = indices.rank() == 0 ? dims_of(indices) : std::nullopt;
   if (!known || !ir::is_static(*known))
     return node.builder().emit(ir::Gather{axis}, {data, indices});

@@ -66,6 +66,19 @@ int64_t normalize_axis(int64_t axis, int64_t rank) {
   return axis < 0 ? axis + rank : axis;
 }
 
+Value checked_indices(Value indices, Dim size) {
+  const std::optional<Dims> known = dims_of(indices);
+  if (!known || known->empty() || !ir::is_static(*known)) return indices;
+  const auto [least, most] = std::ranges::minmax(evaluate(*known, {}));
+  const int64_t reach = std::max(most, -(least + 1));
+  if (reach >= size.range().high) {
+    fail("the index {} is out of range for an axis of size {}; correct it, or give a larger shape",
+         reach == most ? most : least, to_string(size));
+  }
+  indices.builder->require(ir::Constraint::Kind::at_most, reach + 1, size);
+  return indices;
+}
+
 DType require_dtype(int64_t code) {
   const std::optional<DType> dtype = onnx::dtype_from_code(code);
   if (!dtype) fail<UnsupportedError>("its type, {}, is not supported", onnx::type_name(code));

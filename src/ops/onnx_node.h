@@ -86,6 +86,8 @@ class OnnxNode {
 };
 
 int64_t normalize_axis(int64_t axis, int64_t rank);
+/// Refuses constant indices that are out of range, or makes their range a constraint.
+Value checked_indices(Value indices, Dim size);
 /// Throws UnsupportedError for a type that Burnish lacks.
 DType require_dtype(int64_t code);
 

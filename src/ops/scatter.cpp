@@ -24,20 +24,6 @@ Value positions(ir::Builder& builder, const Dims& shape, int64_t axis) {
   return broadcast(along_axis(iota(builder, shape[axis]), axis, std::ssize(shape)), shape);
 }
 
-/// Refuses constant indices that are out of range, or makes their range a constraint.
-Value checked(Value indices, Dim size) {
-  const std::optional<Dims> known = dims_of(indices);
-  if (!known || known->empty() || !ir::is_static(*known)) return indices;
-  const auto [least, most] = std::ranges::minmax(evaluate(*known, {}));
-  const int64_t reach = std::max(most, -(least + 1));
-  if (reach >= size.range().high) {
-    fail("the index {} is out of range for an axis of size {}", reach == most ? most : least,
-         to_string(size));
-  }
-  indices.builder->require(Kind::at_most, reach + 1, size);
-  return indices;
-}
-
 /// Writes along the leading axes.
 Value scatter(const ir::Scatter& op, Value data, Values indices, Value updates) {
   indices.insert(indices.begin(), data);
@@ -104,7 +90,7 @@ Value scatter_elements(const OnnxNode& node) {
   Values indices;
   for (int64_t i = 0; i < rows.rank(); ++i) {
     if (i != axis) node.builder().require(Kind::at_most, rows.shape()[i], data.shape()[i]);
-    indices.push_back(i == axis ? checked(rows, data.shape()[i])
+    indices.push_back(i == axis ? checked_indices(rows, data.shape()[i])
                                 : positions(node.builder(), rows.shape(), i));
   }
   return scatter_by_reduction(node, data, indices,
@@ -133,7 +119,7 @@ Value scatter_nd(const OnnxNode& node) {
   Values indices;
   for (int64_t i = 0; i < depth; ++i) {
     indices.push_back(
-        checked(reshape(slice(tuples, tuples.rank() - 1, i, 1), picks), data.shape()[i]));
+        checked_indices(reshape(slice(tuples, tuples.rank() - 1, i, 1), picks), data.shape()[i]));
   }
   return scatter_by_reduction(node, data, indices, updates);
 }
@@ -183,7 +169,8 @@ Value max_unpool(const OnnxNode& node) {
     fail("output_shape has {} values, but the input has rank {}", shape.size(), x.rank());
   for (const Dim size : shape) node.builder().require(Kind::at_most, 0, size);
   const Value zeros = broadcast(node.builder().scalar(0, x.dtype()), {product(shape)});
-  const Value indices = checked(fitted(node.input(1), x.shape(), "indices"), product(shape));
+  const Value indices =
+      checked_indices(fitted(node.input(1), x.shape(), "indices"), product(shape));
   return reshape(scatter({}, zeros, {indices}, x), shape);
 }
 

@@ -219,6 +219,16 @@ def test_an_index_out_of_range_touches_no_other_memory(device, node, shape, dtyp
         assert np.count_nonzero(~np.isnan(after)) == y.size
 
 
+@pytest.mark.parametrize("index", [4, -5, 2**63 - 1, -(2**63)])
+@pytest.mark.parametrize("name", ["Gather", "ScatterElements"])
+def test_a_constant_index_out_of_range_is_named(name, index):
+    node, shape = INDEXERS[name]
+    text = f"(float[4,3] x) => (float[?,3] y) {{ {node} }}"
+    model = parse(text, i=np.full(shape, index, np.int64), u=np.zeros((2, 3), np.float32))
+    with pytest.raises(burnish.InputError, match=f"index {index} is .* of size 4; correct it"):
+        build(model)
+
+
 def test_names_reach_neither_kernel_source_nor_paths(device):
     poison = '*/ #error "\\\n{0} %n ../../'
     model = onnx.ModelProto.FromString(MLP.SerializeToString())
