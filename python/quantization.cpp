@@ -31,8 +31,11 @@ void add_folder(Calibrator& calibrator, const std::filesystem::path& folder,
 
 std::optional<LiftRows> search_lifts(const LiftSearch::Names& layers, const Score& error,
                                      const Score& drop, double max_drop,
-                                     const std::string& precision) {
-  const auto found = fewest_lifts({layers, error, drop, max_drop, parse_precision(precision)});
+                                     const std::string& precision,
+                                     const std::function<double(const LiftRows&)>& tuned_drop) {
+  const auto found =
+      fewest_lifts({layers, error, drop, max_drop, parse_precision(precision),
+                    [&](const auto& lifted) { return tuned_drop(to_rows(lifted)); }});
   return found ? std::optional(to_rows(*found)) : std::nullopt;
 }
 

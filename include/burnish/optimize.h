@@ -63,6 +63,10 @@ struct LiftSearch {
   std::function<double(const Names& lifted)> drop{};
   double max_drop = 0;
   Precision precision = Precision::model;  ///< What layers are lifted to.
+  /// If set, the drop of the finished engine, whose kernels may round otherwise. It is asked of the
+  /// layers that were found. While it is finite and over the limit, the search goes on, up to three
+  /// times. So the last call was for the layers that are returned.
+  std::function<double(const std::vector<LiftedLayer>& lifted)> tuned_drop{};
 };
 
 /// Layers that meet the limit, the most sensitive first. Not even the mildest can be spared. Gives

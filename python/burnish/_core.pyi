@@ -162,7 +162,13 @@ def build(network: Network, options: BuildOptions, /) -> Engine: ...
 def load_calibration(path: _Path, /) -> _Calibration: ...
 def save_calibration(path: _Path, calibration: _Calibration, /) -> None: ...
 def fewest_lifts(
-    layers: Sequence[str], error: _Score, drop: _Score, max_drop: float, precision: str, /
+    layers: Sequence[str],
+    error: _Score,
+    drop: _Score,
+    max_drop: float,
+    precision: str,
+    tuned_drop: Callable[[_Lifts], float],
+    /,
 ) -> _Lifts | None: ...
 def load(
     path: _Path,

@@ -2,7 +2,6 @@
 // tuned.
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "api/access.h"
 #include "builder/device_choice.h"
@@ -21,6 +20,7 @@ using Numbers = std::vector<size_t>;
 
 /// Ranking needs only the order of the layers' errors.
 constexpr size_t kRankingSamples = 4;
+constexpr const char* kOverOnceTuned = "it is over the limit once it is tuned";
 /// Beyond this the reference's outputs are computed again each time.
 constexpr size_t kMostKeptBytes = size_t{1} << 30U;
 
@@ -53,19 +53,19 @@ class Guard {
 
   Optimized run() {
     calibrate();
-    trials_.push_back({Precision::fp32});
-    reference_ = untuned(trials_[0]);
+    Trial exact{Precision::fp32};
+    reference_ = untuned(exact);
     const bool is_pinned = base_.precision != Precision::model;
     const Precision precision =
         is_pinned || !target_.vector_operands ? base_.precision : Precision::fp16;
     Trial plain{precision};
     if (precision == Precision::fp16) plain.lifted_layers = overflows_;
-    finish(0);
-    if (precision != Precision::fp32 && precision != Precision::model) attempt(plain);
+    finish(exact);
+    if (precision != Precision::fp32 && precision != Precision::model) attempt_plain(plain);
     for (const Quantization quantization : quantizations()) {
       Trial trial = plain;
       trial.quantize = quantization;
-      attempt(std::move(trial));
+      attempt_quantized(std::move(trial));
     }
     return {best_.value(), trials_, chosen_, verdict()};
   }
@@ -174,62 +174,57 @@ class Guard {
     return ApiAccess::engine(compiled);
   }
 
-  /// Adds the layers that have to be lifted, or else an obstacle.
-  void search(Trial& trial) {
+  void give_up(Trial trial, std::string obstacle) {
+    trial.obstacle = std::move(obstacle);
+    trials_.push_back(std::move(trial));
+  }
+
+  void attempt_plain(Trial trial) {
+    trial.drop = mean(untuned(trial), options_.metric, held_out_);
+    if (trial.drop > options_.max_drop) return give_up(trial, "it is over the limit");
+    if (!finish(trial)) give_up(trial, kOverOnceTuned);
+  }
+
+  void attempt_quantized(Trial trial) {
     LiftSearch lifts{.layers = layers_.at(trial.quantize),
                      .max_drop = options_.max_drop,
                      .precision = trial.precision};
     std::erase_if(lifts.layers, [&](const std::string& name) {
       return std::ranges::count(trial.lifted_layers, name, &LiftedLayer::name) > 0;
     });
-    if (lifts.layers.empty()) {
-      trial.obstacle = "the model has no layer that it applies to";
-      return;
-    }
+    if (lifts.layers.empty()) return give_up(trial, "the model has no layer that it applies to");
+
     const auto score = [&](const LiftSearch::Names& names, const Metric& metric,
                            const Numbers& numbers) {
       Trial lifted = trial;
       for (const std::string& name : names) lifted.lifted_layers.push_back({name, trial.precision});
       return mean(untuned(lifted), metric, numbers);
     };
+    trial.drop = score({}, options_.metric, held_out_);
+    // Lifting layers only makes it slower.
+    if (trial.drop > options_.max_drop && base_.quantize == Quantization::none &&
+        time(tuned(trial)) >= trials_[chosen_].milliseconds.value()) {
+      return give_up(trial, "it is over the limit, and no faster even with no layer lifted");
+    }
+
     Numbers ranked = fitted_;
     ranked.resize(std::min(ranked.size(), kRankingSamples));
-    std::map<std::set<std::string>, double> drops;
     lifts.error = [&](const auto& names) {
       return score(names, named_metric("relative_error"), ranked);
     };
     lifts.drop = [&](const auto& names) {
-      const auto [entry, fresh] = drops.try_emplace({names.begin(), names.end()});
-      if (fresh) entry->second = score(names, options_.metric, held_out_);
-      return entry->second;
+      return names.empty() ? trial.drop : score(names, options_.metric, held_out_);
     };
-    trial.drop = lifts.drop({});
-    // Lifting layers only makes it slower.
-    if (trial.drop > options_.max_drop && base_.quantize == Quantization::none &&
-        time(tuned(trial)) >= trials_[chosen_].milliseconds.value()) {
-      trial.obstacle = "it is over the limit, and no faster even with no layer lifted";
-      return;
-    }
-    const std::optional<std::vector<LiftedLayer>> found = fewest_lifts(lifts);
-    if (!found) {
-      trial.obstacle = "no choice of layers to lift meets the limit";
-      return;
-    }
-    LiftSearch::Names names;
-    for (const LiftedLayer& layer : *found)
-      names.push_back(trial.lifted_layers.emplace_back(layer).name);
-    trial.drop = lifts.drop(names);
-  }
-
-  void attempt(Trial trial) {
-    if (trial.quantize != Quantization::none) {
-      search(trial);
-    } else {
-      trial.drop = mean(untuned(trial), options_.metric, held_out_);
-      if (trial.drop > options_.max_drop) trial.obstacle = "it is over the limit";
-    }
-    trials_.push_back(std::move(trial));
-    if (trials_.back().obstacle.empty()) finish(trials_.size() - 1);
+    std::optional<Trial> last;
+    lifts.tuned_drop = [&](const std::vector<LiftedLayer>& found) {
+      Trial& lifted = last.emplace(trial);
+      lifted.lifted_layers.insert(lifted.lifted_layers.end(), found.begin(), found.end());
+      finish(lifted);
+      return lifted.drop;
+    };
+    if (fewest_lifts(lifts)) return;
+    give_up(last.value_or(trial),
+            last ? kOverOnceTuned : "no choice of layers to lift meets the limit");
   }
 
   /// How many of the caller's two wishes the trial meets.
@@ -238,24 +233,25 @@ class Guard {
            (trial.quantize == base_.quantize && base_.quantize != Quantization::none ? 1 : 0);
   }
 
-  /// Tunes the trial's engine, checks that again, and keeps it if it is the best.
-  void finish(size_t number) {
-    Trial& trial = trials_[number];
+  /// Tunes the trial's engine and scores it again. If it passes, it is listed, and kept if it is
+  /// the best. The first trial is the reference, and always passes.
+  bool finish(Trial& trial) {
     const Engine engine = tuned(trial);
-    if (number > 0 && all_fit_ && base_.in_place_outputs.empty()) {
-      trial.drop = mean(engine, options_.metric, held_out_);
-      if (trial.drop > options_.max_drop) {
-        trial.obstacle = "it is over the limit once it is tuned";
-        return;
-      }
+    if (!trials_.empty()) {
+      const bool takes_samples = all_fit_ && base_.in_place_outputs.empty();
+      trial.drop = mean(takes_samples ? engine : untuned(trial), options_.metric, held_out_);
+      if (trial.drop > options_.max_drop) return false;
     }
     trial.milliseconds = time(engine);
     const auto rank = [&](const Trial& each) {
       return std::pair{-wishes_met(each), each.milliseconds};
     };
-    if (best_ && rank(trials_[chosen_]) <= rank(trial)) return;
-    best_ = engine;
-    chosen_ = number;
+    if (!best_ || rank(trial) < rank(trials_[chosen_])) {
+      best_ = engine;
+      chosen_ = trials_.size();
+    }
+    trials_.push_back(trial);
+    return true;
   }
 
   std::string verdict() const {

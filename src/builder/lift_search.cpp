@@ -11,6 +11,11 @@ namespace burnish {
 namespace {
 
 using Names = LiftSearch::Names;
+using Measure = std::function<double(const Names&)>;
+/// By the layers that are lifted.
+using Scores = std::map<std::set<std::string>, double>;
+
+constexpr int kMostTunedBuilds = 4;
 
 /// Yields the most sensitive layers first. The squares of independent errors add up, so the next is
 /// sought in the worst run of layers that is left, by halving it. That takes at most 2 log n
@@ -91,15 +96,8 @@ Names without_spares(Names lifted, const LiftSearch& search,
   return lifted;
 }
 
-}  // namespace
-
-std::optional<std::vector<LiftedLayer>> fewest_lifts(const LiftSearch& search) {
-  std::map<std::set<std::string>, bool> known;
-  const auto passes = [&](const Names& lifted) {
-    const auto [entry, fresh] = known.try_emplace({lifted.begin(), lifted.end()});
-    if (fresh) entry->second = search.drop(lifted) <= search.max_drop;
-    return entry->second;
-  };
+std::optional<std::vector<LiftedLayer>> search_once(const LiftSearch& search) {
+  const auto passes = [&](const Names& lifted) { return search.drop(lifted) <= search.max_drop; };
   if (passes({})) return std::vector<LiftedLayer>{};
   if (search.layers.size() <= 1 || !passes(search.layers)) return std::nullopt;
 
@@ -125,6 +123,39 @@ std::optional<std::vector<LiftedLayer>> fewest_lifts(const LiftSearch& search) {
                                   ranking.error_of(name))});
   }
   return layers;
+}
+
+Measure remembered(const Measure& measure, Scores& scores) {
+  return [&](const Names& lifted) {
+    const auto [entry, fresh] = scores.try_emplace({lifted.begin(), lifted.end()});
+    if (fresh) entry->second = measure(lifted);
+    return entry->second;
+  };
+}
+
+}  // namespace
+
+std::optional<std::vector<LiftedLayer>> fewest_lifts(const LiftSearch& search) {
+  Scores errors;
+  Scores drops;
+  LiftSearch next = search;
+  next.error = remembered(search.error, errors);
+  next.drop = remembered(search.drop, drops);
+  for (int round = 0; round < kMostTunedBuilds; ++round) {
+    std::optional<std::vector<LiftedLayer>> found = search_once(next);
+    if (!found || !search.tuned_drop) return found;
+    const double tuned = search.tuned_drop(*found);
+    if (tuned <= search.max_drop) return found;
+    if (!std::isfinite(tuned)) break;
+
+    // That choice is ruled out, and the next one leaves room for the same gap.
+    std::set<std::string> names;
+    for (const LiftedLayer& layer : *found) names.insert(layer.name);
+    double& drop = drops.at(names);
+    if (drop > 0) next.max_drop = drop * search.max_drop / tuned;
+    drop = tuned;
+  }
+  return std::nullopt;
 }
 
 }  // namespace burnish

@@ -7,6 +7,7 @@ import torch
 
 import burnish
 from burnish import _core
+from burnish._speedster.search import _Search
 from command_line import call, json_of
 from graphs import parse, reference, relative_error
 from quantizable import planted, products, rows
@@ -117,7 +118,7 @@ def test_the_search_takes_few_measurements():
         """The most harmful layer happens not to matter to the metric."""
         return error([*lifted, "17"])
 
-    found = _core.fewest_lifts(list(harm), error, drop, 0.01, "fp16")
+    found = _core.fewest_lifts(list(harm), error, drop, 0.01, "fp16", lambda _: 0)
     assert [row[0] for row in found] == ["151", "150"]
     assert len(calls) < 60
 
@@ -132,13 +133,30 @@ def test_a_lucky_measurement_spares_no_sensitive_layer():
         """The other layers' errors happen to cancel that of the worst."""
         return error([*lifted, "5"] if 5 <= len(lifted) < 15 else lifted)
 
-    found = [row[0] for row in _core.fewest_lifts(list(harm), error, drop, 0.3, "fp16")]
+    found = [
+        row[0] for row in _core.fewest_lifts(list(harm), error, drop, 0.3, "fp16", lambda _: 0)
+    ]
     assert found[0] == "5"
     assert error(found) <= 0.3 < error(found[:-1])
 
 
-@pytest.mark.parametrize("share", [0.3, 0.5, 0.7, 0.9])
-def test_an_error_that_is_spread_over_all_layers(share):
+@pytest.mark.parametrize(("tuned", "builds"), [(0.31, 4), (np.inf, 1), (np.nan, 1)])
+def test_few_engines_are_tuned_in_vain(tuned, builds):
+    layers, tried = [f"{number}" for number in range(40)], []
+
+    def drop(lifted):
+        return 0.1 * (len(layers) - len(lifted)) ** 0.5
+
+    def tuned_drop(rows):
+        tried.append(len(rows))
+        return tuned
+
+    assert _core.fewest_lifts(layers, drop, drop, 0.3, "fp16", tuned_drop) is None
+    assert tried == sorted(set(tried))
+    assert len(tried) == builds
+
+
+def saved_chain():
     weights = np.random.default_rng(0).standard_normal((12, 64, 64), np.float32) / 8
     nodes = " ".join(f"x{i + 1} = MatMul(h{i}, w{i}) h{i + 1} = Tanh(x{i + 1})" for i in range(12))
     model = parse(
@@ -146,6 +164,32 @@ def test_an_error_that_is_spread_over_all_layers(share):
         **{f"w{i}": weight for i, weight in enumerate(weights)},
     )
     onnx.save(model, "model.onnx")
+    return model
+
+
+def test_optimize_model_lifts_more_if_the_tuned_engine_is_over_the_limit(monkeypatch):
+    saved_chain()
+    real = _Search._drop
+
+    def int8_row(limit, gap):
+        monkeypatch.setattr(_Search, "_drop", lambda *args: gap * real(*args))
+        data = [((each["x"],), None) for each in rows(16)]
+        options = {"device": "cpu", "quantize": "int8", "optimization_level": 0, "progress": False}
+        fast = burnish.optimize_model("model.onnx", data, limit, "relative_error", **options)
+        found = burnish.optimization_report(fast).networks[0].candidates
+        (row,) = (row for row in found if row.technique == "int8")
+        return row
+
+    limit = 0.8 * int8_row(10, 1).metric_drop
+    row = int8_row(limit, 1.5)
+    assert row.status == "passed"
+    assert row.metric_drop <= limit
+    assert len(row.lifted_layers) > len(int8_row(limit, 1).lifted_layers)
+
+
+@pytest.mark.parametrize("share", [0.3, 0.5, 0.7, 0.9])
+def test_an_error_that_is_spread_over_all_layers(share):
+    model = saved_chain()
 
     def chosen(limit):
         search = json_of(optimize("cpu", f"--quantize int8 --max-drop {limit}"))["search"]

@@ -18,6 +18,8 @@ _RANKING_SAMPLES = 4
 
 # Builds with these further options, and gives the metric's mean over the samples.
 Score = Callable[[Mapping[str, Any], Metric, Sequence[Sample]], float]
+# Builds a tuned candidate with these further options, and gives its drop.
+Attempt = Callable[[Mapping[str, Any]], float]
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,15 @@ class Guard:
         calibration = self.measured.calibration if quantize in NEED_RANGES else None
         return {"quantize": quantize, "calibration": calibration, "lifted_layers": lifted}
 
-    def lifts(
-        self, quantize: str, precision: str, always: Sequence[LiftedLayer], score: Score
-    ) -> list[LiftedLayer] | None:
-        """`always`, and the fewest others that meet the limit. None if no choice does."""
+    def search(
+        self,
+        quantize: str,
+        precision: str,
+        always: Sequence[LiftedLayer],
+        score: Score,
+        attempt: Attempt,
+    ) -> None:
+        """Attempts `always` and the fewest others that meet the limit, and more if that fails."""
 
         def scorer(metric: Metric, samples: Sequence[Sample]) -> Callable[[list[str]], float]:
             def of(names: list[str]) -> float:
@@ -64,11 +71,15 @@ class Guard:
             return of
 
         taken = {layer.name for layer in always}
-        found = _core.fewest_lifts(
+
+        def tuned_drop(found: Sequence[tuple[str, str, str]]) -> float:
+            return attempt(self.options(quantize, [*always, *(LiftedLayer(*row) for row in found)]))
+
+        _core.fewest_lifts(
             [name for name in self.measured.layers[quantize] if name not in taken],
             scorer(RELATIVE_ERROR, self.fitted[:_RANKING_SAMPLES]),
             scorer(self.metric, self.held_out),
             self.threshold,
             precision,
+            tuned_drop,
         )
-        return None if found is None else [*always, *(LiftedLayer(*row) for row in found)]

@@ -234,14 +234,15 @@ class _Search:
             self._held = recipe, built
         return row
 
-    def _try(self, recipe: _Recipe) -> None:
+    def _outcome(self, recipe: _Recipe) -> tuple[_Recipe, Candidate]:
         if reason := self._why_skipped(recipe):
-            row = Candidate(BURNISH, recipe.name, "skipped", reason)
-        else:
-            self._free()
-            _log.info("%s: trying %s", self._subject.name, recipe.name)
-            row = self._evaluate(recipe)
-        self._tried.append((recipe, row))
+            return recipe, Candidate(BURNISH, recipe.name, "skipped", reason)
+        self._free()
+        _log.info("%s: trying %s", self._subject.name, recipe.name)
+        return recipe, self._evaluate(recipe)
+
+    def _try(self, recipe: _Recipe) -> None:
+        self._tried.append(self._outcome(recipe))
 
     def _guarded(self, options: Mapping[str, Any]) -> Guard:
         if self._guard is None:
@@ -271,13 +272,13 @@ class _Search:
                     )
                 )
 
-    def _with_fewest_lifts(self, recipe: _Recipe) -> _Recipe | Candidate:
+    def _with_fewest_lifts(self, recipe: _Recipe) -> tuple[_Recipe, Candidate]:
         subject, quantize = self._subject, recipe.options["quantize"]
         guard = self._guarded(
             {k: v for k, v in recipe.options.items() if k in self._settings.build}
         )
         if not guard.measured.layers[quantize]:
-            return Candidate(
+            return recipe, Candidate(
                 BURNISH, recipe.name, "skipped", "it applies to no layer of this model"
             )
 
@@ -286,17 +287,19 @@ class _Search:
             model = subject.build(recipe.precision, untuned).model
             return statistics.fmean(self._score(model, metric, sample) for sample in samples)
 
+        reason = "no choice of layers to lift meets the limit"
+        last = recipe, Candidate(BURNISH, recipe.name, "rejected", reason)
+
+        def attempt(options: Mapping[str, Any]) -> float:
+            nonlocal last
+            options = {**recipe.options, **options}
+            last = self._outcome(replace(recipe, options=options, held_out=guard.held_out))
+            return math.inf if last[1].metric_drop is None else last[1].metric_drop
+
         self._free()
-        own = recipe.precision is subject.precision
-        lifted = guard.lifts(
-            quantize, "model" if own else recipe.precision.name, recipe.lifted_layers, score
-        )
-        if lifted is None:
-            return Candidate(
-                BURNISH, recipe.name, "rejected", "no choice of layers to lift meets the limit"
-            )
-        options = {**recipe.options, **guard.options(quantize, lifted)}
-        return replace(recipe, options=options, held_out=guard.held_out)
+        precision = "model" if recipe.precision is subject.precision else recipe.precision.name
+        guard.search(quantize, precision, recipe.lifted_layers, score, attempt)
+        return last
 
     def _try_quantized(self, options: Mapping[str, Any]) -> None:
         """The layers that are not quantized get the narrowest precision that has passed."""
@@ -307,15 +310,12 @@ class _Search:
             recipe = _Recipe(
                 quantize, base.precision, {**base.options, "quantize": quantize}, not asked
             )
-            found: _Recipe | Candidate = recipe
+            attempt = self._outcome if self._why_skipped(recipe) else self._with_fewest_lifts
             try:
-                found = recipe if self._why_skipped(recipe) else self._with_fewest_lifts(recipe)
+                self._tried.append(attempt(recipe))
             except Exception as error:
-                found = self._failed(Candidate(BURNISH, recipe.name, "failed"), error)
-            if isinstance(found, Candidate):
-                self._tried.append((recipe, found))
-            else:
-                self._try(found)
+                row = self._failed(Candidate(BURNISH, recipe.name, "failed"), error)
+                self._tried.append((recipe, row))
         rows = [row for recipe, row in self._tried if "quantize" in recipe.options]
         if (statuses := {row.status for row in rows}) >= {"rejected"} and "passed" not in statuses:
             self._notes.append(
