@@ -70,7 +70,7 @@ Value checked_indices(Value indices, Dim size) {
   const std::optional<Dims> known = dims_of(indices);
   if (!known || known->empty() || !ir::is_static(*known)) return indices;
   const auto [least, most] = std::ranges::minmax(evaluate(*known, {}));
-  const int64_t reach = std::max(most, -(least + 1));
+  const int64_t reach = std::max(most, -1 - least);
   if (reach >= size.range().high) {
     fail("the index {} is out of range for an axis of size {}; correct it, or give a larger shape",
          reach == most ? most : least, to_string(size));
