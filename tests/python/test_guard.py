@@ -1,5 +1,7 @@
 """The accuracy guard, behind `burnish optimize` and `optimize_model`."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -106,13 +108,18 @@ def test_a_bad_held_out_sample_is_named():
     assert 'sample "03.npy": input "x" is all zero' in call(optimize("cpu", ""), 2).stderr
 
 
+def combined(harm, lifted):
+    """The error of the layers that stay quantized, if theirs are independent."""
+    return float(np.linalg.norm([value for name, value in harm.items() if name not in lifted]))
+
+
 def test_the_search_takes_few_measurements():
     harm = {f"{number}": 1e-4 for number in range(200)} | {"17": 0.5, "150": 0.2, "151": 0.3}
     calls = []
 
     def error(lifted):
         calls.append(lifted)
-        return float(np.linalg.norm([value for name, value in harm.items() if name not in lifted]))
+        return combined(harm, lifted)
 
     def drop(lifted):
         """The most harmful layer happens not to matter to the metric."""
@@ -125,9 +132,7 @@ def test_the_search_takes_few_measurements():
 
 def test_a_lucky_measurement_spares_no_sensitive_layer():
     harm = {f"{number}": 0.1 + number / 1000 for number in range(16)} | {"5": 0.3}
-
-    def error(lifted):
-        return float(np.linalg.norm([value for name, value in harm.items() if name not in lifted]))
+    error = partial(combined, harm)
 
     def drop(lifted):
         """The other layers' errors happen to cancel that of the worst."""
